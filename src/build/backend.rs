@@ -1,8 +1,11 @@
-//! Runs the metadata hooks of an sdist's build backend, in a container with no network.
+//! Asks the build backend (PEP 517) of a Python source distribution, or sdist, for the package's
+//! metadata. The backend runs in a container with no network.
+//!
+//! "Tools" are the sdist's build requirements, such as setuptools.
 
 use std::io::Read;
 
-use super::extensions::{SOURCE_DIR, fetch_indexed, send_source};
+use super::extensions::{SOURCE_DIR, fetch_from_index, send_source};
 use super::script_run::ScriptRun;
 use super::secrets::Secrets;
 use crate::host::Context;
@@ -13,6 +16,7 @@ use crate::plan::dockerfile::cached::MOUNT_DIR;
 use crate::plan::dockerfile::extensions::BUILD_TOOLS_DIR;
 use crate::resolve::{BackendAnswer, BackendQuery};
 
+/// The most that is read of the JSON file in which `backend.py` writes the backend's answer.
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 
 /// Returns an sdist's metadata, or the further build requirements that its backend asks for first.
@@ -27,7 +31,7 @@ pub async fn query_build_backend(
         has_all_tools,
         platform,
     } = query;
-    fetch_indexed(context, &source.tools, platform).await?;
+    fetch_from_index(context, &source.tools, platform).await?;
     let title = format!("Reading the requirements of {}", source.file);
     let spinner = context.terminal.spinner(&title);
     let container = context
@@ -52,6 +56,7 @@ pub async fn query_build_backend(
             backend
                 .name
                 .as_deref()
+                // This is pip's default for a project that declares no backend.
                 .unwrap_or("setuptools.build_meta:__legacy__")
         ),
         format!("BACKEND_PATH={}", serde_json::json!(backend.path)),
@@ -75,13 +80,14 @@ pub async fn query_build_backend(
     .run(context, &container)
     .await?;
 
-    let read = |output: &mut dyn Read| {
+    let parse_answer = |output: &mut dyn Read| {
         Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES))
             .ok_or_log("parse the build backend's answer"))
     };
     let answer: Option<BackendAnswer> = container
-        .pipe(Vec::new(), "cat /tmp/answer.json", read)
+        .pipe(Vec::new(), "cat /tmp/answer.json", parse_answer)
         .await?;
+    // A request for more tools is valid only if it lists some, and they were not already added.
     let is_valid = |answer: &BackendAnswer| match answer {
         BackendAnswer::Tools(tools) => !has_all_tools && !tools.is_empty(),
         BackendAnswer::Metadata(_) => true,

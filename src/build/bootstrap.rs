@@ -1,4 +1,5 @@
-//! Bootstraps a base image from locked packages alone, so that no registry is needed.
+//! Creates a base image from its distribution's debs alone, so that no registry is needed. This is
+//! called bootstrapping.
 //!
 //! dpkg needs a system to run in, so the packages are first extracted as plain files, and then
 //! installed over those files.
@@ -19,6 +20,7 @@ use crate::plan::lock::Deb;
 /// The top-level folders that are symlinks into `/usr`. Older packages still use these paths.
 const MERGED_USR_FOLDERS: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
 
+/// Returns the name of the base's layer in progress output and in the image's history.
 pub fn title(os: &Distro) -> String {
     format!("{os} base system")
 }
@@ -48,18 +50,18 @@ pub fn extract_debs(
     store: &Store,
     debs: impl Iterator<Item = Blob>,
 ) -> Result<()> {
-    let destination = |path: &[u8]| {
-        let is_merged = MERGED_USR_FOLDERS
+    let output_path = |path: &[u8]| {
+        let is_in_merged_folder = MERGED_USR_FOLDERS
             .iter()
             .any(|name| path.split(|byte| *byte == b'/').next() == Some(name.as_bytes()));
         [
             prefix.as_bytes(),
-            if is_merged { b"usr/" } else { b"" },
+            if is_in_merged_folder { b"usr/" } else { b"" },
             path,
         ]
         .concat()
     };
-    let mut seen = HashSet::from([destination(b"")]);
+    let mut written_paths = HashSet::from([output_path(b"")]);
     let folders = ["usr".to_owned()]
         .into_iter()
         .chain(MERGED_USR_FOLDERS.map(|name| format!("usr/{name}")));
@@ -68,20 +70,20 @@ pub fn extract_debs(
         .map(|name| TarEntry::symlink(format!("{prefix}{name}"), format!("usr/{name}")));
     for entry in folders.chain(links) {
         entry.write(out, io::empty()).map_err(upload_error)?;
-        seen.insert(entry.path);
+        written_paths.insert(entry.path);
     }
     for deb in debs {
         let path = store.path(&deb.sha256);
-        let copied = read_member(
+        let result = read_member(
             store.open(&deb, "a package of the base")?,
             "data.tar",
             |archive| {
                 tar_entries::for_each_entry(archive, |mut entry, data| {
-                    entry.path = destination(&entry.path);
+                    entry.path = output_path(&entry.path);
                     if entry.is_hard_link() {
-                        entry.link = destination(&entry.link);
+                        entry.link = output_path(&entry.link);
                     }
-                    if seen.insert(entry.path.clone()) {
+                    if written_paths.insert(entry.path.clone()) {
                         entry.write(out, data)
                     } else {
                         Ok(())
@@ -89,7 +91,8 @@ pub fn extract_debs(
                 })
             },
         );
-        match copied {
+        match result {
+            // A broken pipe means that Docker stopped reading, not that the deb is malformed.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 return Err(upload_error(error));
             }

@@ -1,4 +1,7 @@
 //! Represents an image as files in the cache, and moves images between the cache and Docker.
+//!
+//! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file. A layer's diff
+//! id is the hash of its uncompressed tar.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -20,6 +23,7 @@ const MAX_CONFIG_BYTES: u64 = 8 << 20;
 /// An image's configuration and layers.
 #[derive(Clone)]
 pub struct ImageContents {
+    /// The image's configuration, as JSON.
     pub config: Vec<u8>,
     /// The layers, as uncompressed tars in the cache. Each one's hash is therefore its diff id.
     pub layers: Vec<Blob>,
@@ -29,6 +33,7 @@ pub struct ImageContents {
 /// from the cache or damaged.
 pub async fn image_contents(context: &Context, image: &DockerImage) -> Result<ImageContents> {
     let store = &context.store;
+    // This check removes any damaged layer from the cache, so that it is read again below.
     store
         .all_intact(
             diff_ids(image)
@@ -149,14 +154,15 @@ fn read_saved_image(
         let mut entry = BufReader::with_capacity(1 << 18, entry.map_err(save_error)?);
         // Files are recognised by their first bytes, because the manifest may come last.
         let extension = match entry.fill_buf().map_err(save_error)? {
+            // A JSON object, which may be the configuration.
             [b'{', b'"' | b'\n' | b' ', ..] => {
                 let text = io::read_to_string(entry.take(MAX_CONFIG_BYTES))
                     .ok_or_log("read a JSON file of a saved image")
                     .unwrap_or_default();
-                let listed = serde_json::from_str(&text)
+                let listed_ids = serde_json::from_str(&text)
                     .map(|SavedConfig { rootfs }| rootfs.diff_ids)
                     .unwrap_or_default();
-                if listed
+                if listed_ids
                     .into_iter()
                     .eq(layer_ids.iter().map(|id| format!("sha256:{id}")))
                 {
@@ -170,8 +176,9 @@ fn read_saved_image(
         };
         let mut writer = store.writer()?;
         decompress(extension, entry)
-            .and_then(|mut plain| io::copy(&mut plain, &mut writer))
+            .and_then(|mut uncompressed| io::copy(&mut uncompressed, &mut writer))
             .map_err(save_error)?;
+        // Any other file is discarded, because its writer is never finished.
         if layer_ids.contains(&writer.blob().sha256) {
             writer.finish()?;
         }

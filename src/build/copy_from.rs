@@ -1,4 +1,7 @@
-//! Reads the files that a `copy` step takes from another image, by the rules of `COPY --from`.
+//! Reads the files that a recipe copies from another image, by the rules of Docker's `COPY --from`.
+//!
+//! A recipe is the user's YAML description of an image. `Store` is cudabox's cache on disk, and a
+//! `Blob` is the hash and size of a file.
 
 use std::collections::HashSet;
 use std::io::{self, Read};
@@ -53,7 +56,7 @@ pub async fn read_files(
         .transpose();
     let pattern = pattern
         .map_err(|error| Error::input(error.to_string(), "correct the path of that `copy`"))?;
-    let mut start = if pattern.is_some() { folder } else { path }.to_owned();
+    let mut path_to_archive = if pattern.is_some() { folder } else { path }.to_owned();
     let copy_error = |error: io::Error| {
         let message = format!("cannot copy {path} from {origin}: {error}");
         Error::external(
@@ -64,26 +67,27 @@ pub async fn read_files(
     };
 
     let container = context.engine().await?.create_unstarted(&image.id).await?;
+    // Docker archives a symlink itself rather than its target, so each pass follows one link.
     for _ in 0..MAX_SYMLINK_DEPTH {
         let mut out = store.writer()?;
-        let is_root = start.trim_matches('/').is_empty();
+        let is_root = path_to_archive.trim_matches('/').is_empty();
         let selector = EntrySelector {
             is_root,
             pattern: pattern.as_ref().map(Glob::compile_matcher),
         };
-        let read = move |tar: &mut dyn Read| (selector.copy_entries(tar, &mut out), out);
+        let select_entries = move |tar: &mut dyn Read| (selector.copy_entries(tar, &mut out), out);
         let Some((lookup, out)) = container
-            .read_archive(if is_root { "/" } else { &start }, read)
+            .read_archive(if is_root { "/" } else { &path_to_archive }, select_entries)
             .await?
         else {
             break;
         };
         match lookup.map_err(copy_error)? {
             CopyLookup::Missing => break,
-            CopyLookup::Symlink(target) if target.starts_with('/') => start = target,
+            CopyLookup::Symlink(target) if target.starts_with('/') => path_to_archive = target,
             CopyLookup::Symlink(target) => {
-                let (parent, _) = start.rsplit_once('/').unwrap_or_default();
-                start = format!("{parent}/{target}");
+                let (parent, _) = path_to_archive.rsplit_once('/').unwrap_or_default();
+                path_to_archive = format!("{parent}/{target}");
             }
             CopyLookup::Files { file, programs } => {
                 let file = file.map(|archived_name| (archived_name, file_name.to_owned()));
@@ -110,14 +114,18 @@ pub async fn read_files(
 
 /// Selects the entries to copy from Docker's tar of a path.
 struct EntrySelector {
-    /// Whether the path is `/`. In any other tar, each entry starts with the path's own name.
+    /// Whether the archived path is `/`. If not, every entry starts with that path's last
+    /// component: the tar of `/usr/lib` has entries such as `lib/libc.so`.
     is_root: bool,
+    /// The glob in the last component of the path to copy, if there is one.
     pattern: Option<GlobMatcher>,
 }
 
 impl EntrySelector {
-    /// Returns an entry's path in the copy, or `None` if the pattern excludes it. The name of the
-    /// archived folder is dropped, and so is the name of a folder that matches the pattern.
+    /// Returns an entry's path in the copy, or `None` if the pattern excludes the entry.
+    ///
+    /// As with `COPY`, a folder contributes only its contents. For both `/opt/app` and `/opt/a*`,
+    /// the file `/opt/app/bin/run` becomes `bin/run`.
     fn destination(&self, path: &[u8], is_folder: bool) -> Option<TarPath> {
         let relative = if self.is_root {
             path
@@ -143,17 +151,17 @@ impl EntrySelector {
 
     /// Writes the selected entries of `tar` to `out`.
     fn copy_entries(&self, tar: &mut dyn Read, out: &mut BlobWriter) -> io::Result<CopyLookup> {
-        let mut symlink = None;
+        let mut symlink_target = None;
         let mut file = None;
         let mut programs = Vec::new();
-        let mut written = HashSet::new();
+        let mut written_paths = HashSet::new();
         let mut has_match = false;
 
         tar_entries::for_each_entry(tar, |mut entry, data| {
             let kind = entry.kind();
             let is_requested_path = !self.is_root && !entry.path.contains(&b'/');
             let path = if is_requested_path && kind.is_symlink() {
-                symlink = Some(to_text(&entry.link));
+                symlink_target = Some(to_text(&entry.link));
                 None
             } else if is_requested_path && kind.is_file() && self.pattern.is_none() {
                 file = Some(to_text(&entry.path));
@@ -169,7 +177,7 @@ impl EntrySelector {
             if entry.is_hard_link() {
                 let target = self
                     .destination(&entry.link, false)
-                    .filter(|target| written.contains(target));
+                    .filter(|target| written_paths.contains(target));
                 entry.link = target.ok_or_else(|| {
                     io::Error::other(format!(
                         "{} is a hard link to a file that is not copied",
@@ -180,20 +188,20 @@ impl EntrySelector {
 
             // Bytes 16 and 17 of an ELF file are its type: 2 is an executable, and 3 a shared
             // object.
-            let mut head = Vec::new();
-            data.take(18).read_to_end(&mut head)?;
-            if matches!(head[..], [0x7f, b'E', b'L', b'F', .., 2 | 3, 0]) {
+            let mut first_bytes = Vec::new();
+            data.take(18).read_to_end(&mut first_bytes)?;
+            if matches!(first_bytes[..], [0x7f, b'E', b'L', b'F', .., 2 | 3, 0]) {
                 programs.push(to_text(&path));
             }
 
-            written.insert(path.clone());
+            written_paths.insert(path.clone());
             entry.path = path;
             entry.header.set_mtime(entry.modified);
-            entry.write(out, head.chain(data))
+            entry.write(out, first_bytes.chain(data))
         })?;
         tar_entries::write_end(out)?;
 
-        Ok(match symlink {
+        Ok(match symlink_target {
             Some(target) => CopyLookup::Symlink(target),
             None if has_match => CopyLookup::Files { file, programs },
             None => CopyLookup::Missing,

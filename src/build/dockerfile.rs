@@ -1,5 +1,10 @@
-//! Implements the Dockerfile builder. It runs two BuildKit builds: first the packages with no
-//! network, and then the recipe's steps.
+//! Builds an image from generated Dockerfiles, with BuildKit. The first build installs the packages
+//! with no network. The second runs the steps, which are the user's own `run` and `copy`
+//! instructions.
+//!
+//! A plan lists the layers and steps of one image. A key is a hash of everything that determines an
+//! image. Whatever BuildKit cannot do is passed to the layer builder, cudabox's default, which
+//! writes layers itself.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -38,8 +43,10 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
     rendered_steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let steps = BuildKitStage::new(rendered_steps, packages.key).await?;
 
-    let base_depth = plan.base.as_ref().map_or(1, |base| base.layers.len());
-    if base_depth + packages.rendered.titles.len() + steps.rendered.titles.len() > MAX_LAYERS {
+    // A base that is bootstrapped from debs has one layer. Each title is one instruction.
+    let base_layer_count = plan.base.as_ref().map_or(1, |base| base.layers.len());
+    if base_layer_count + packages.rendered.titles.len() + steps.rendered.titles.len() > MAX_LAYERS
+    {
         tracing::debug!("using the layer builder, because a Dockerfile cannot merge its layers");
         return layers::build(request, None).await;
     }
@@ -49,6 +56,7 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
 
     // The packages' image is kept, so that editing a step does not send every package again.
     let needs_layer_builder = steps_need_layer_builder(request);
+    // The layer builder uses `unfinished_tag(tag)` itself, so the packages then need another tag.
     let packages_image_tag = if needs_layer_builder {
         unfinished_tag(&ImageRef::new_unchecked(format!("{tag}-below")))
     } else {
@@ -115,6 +123,7 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
     })
 }
 
+/// Returns the key of the base image, whether it is pulled or bootstrapped from debs.
 async fn base_key(request: &BuildRequest<'_>) -> Result<CacheKey> {
     if let Some(bootstrap) = &request.plan.bootstrap {
         return inputs::key(bootstrap_dockerfile(), &bootstrap::inputs(&bootstrap.debs));
@@ -211,7 +220,7 @@ async fn build_bootstrapped_base(
     Ok(tag)
 }
 
-/// One BuildKit build, with a key that covers it and everything below it.
+/// One BuildKit build. Its key covers its Dockerfile, its input files and its parent image.
 struct BuildKitStage {
     rendered: RenderedDockerfile,
     key: CacheKey,
@@ -219,10 +228,10 @@ struct BuildKitStage {
 }
 
 impl BuildKitStage {
-    async fn new(rendered: RenderedDockerfile, below: CacheKey) -> Result<Self> {
-        let instructions = (layers::LAYOUT, below, rendered.dockerfile.clone());
+    async fn new(rendered: RenderedDockerfile, parent_key: CacheKey) -> Result<Self> {
+        let instructions = (layers::LAYOUT, parent_key, rendered.dockerfile.clone());
         run_blocking(move || {
-            let (key, hashes) = inputs::key_and_files(&instructions, &rendered.inputs)?;
+            let (key, hashes) = inputs::key_and_file_hashes(&instructions, &rendered.inputs)?;
             Ok(Self {
                 rendered,
                 key,
@@ -240,8 +249,8 @@ impl BuildKitStage {
         network: NetworkAccess,
     ) -> Result<DockerImage> {
         let context = request.context;
-        // Copied files get the lock's time, which is later than the base's. Python then cannot
-        // mistake the base's bytecode for that of a copied file.
+        // Copied files get the date of the lock file as their mtime, which is later than the base's
+        // files. Python then cannot mistake the base's bytecode for that of a copied file.
         let times = CopyTimes::Fixed(request.plan.created.as_second().unsigned_abs());
         let RenderedDockerfile {
             dockerfile,
@@ -254,6 +263,7 @@ impl BuildKitStage {
             .chain([("BASE".to_owned(), base.to_string())])
             .collect();
         let title = |name: &str| {
+            // Step 1 is `FROM`, so the first title belongs to step 2.
             let title = titles.get(step_number(name)?.checked_sub(2)?)?;
             (!title.is_empty()).then(|| title_in_sentence(title))
         };

@@ -1,4 +1,8 @@
-//! Compiles Python extensions into wheels, and caches each wheel under a key of its inputs.
+//! Compiles extensions into wheels, and caches each wheel under a hash of its inputs.
+//!
+//! An extension is a Python package with CUDA code, such as a PyTorch extension. Its "tools" are
+//! its build requirements, such as setuptools. The lock is the file that records the version and
+//! hash of every package in the image.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -53,18 +57,21 @@ pub async fn fetch_extension(
 ) -> Result<()> {
     let store = &context.store;
     let locked = extension.expect_locked();
-    let mut indexed = locked.tools.clone();
+    let mut files_from_index = locked.tools.clone();
     match &extension.spec.source {
+        // The source is already cached.
         _ if store.has(&locked.blob) => {}
         ExtensionSource::Url(url) => {
             store
                 .fetch(&Download::new(locked.blob, url.clone()))
                 .await?
         }
-        ExtensionSource::Index(_) => indexed.extend(locked.as_source().map(|sdist| Wheel {
-            index: extension.index.clone(),
-            ..sdist
-        })),
+        ExtensionSource::Index(_) => {
+            files_from_index.extend(locked.as_source().map(|sdist| Wheel {
+                index: extension.index.clone(),
+                ..sdist
+            }))
+        }
         ExtensionSource::Git { address, .. } => {
             let commit = locked.commit.as_ref().map(SafeName::as_str);
             let archive = git::archive(context, address, commit).await?.1;
@@ -78,11 +85,11 @@ pub async fn fetch_extension(
             }
         }
     }
-    fetch_indexed(context, &indexed, platform).await
+    fetch_from_index(context, &files_from_index, platform).await
 }
 
-/// Downloads the files that are not cached from the Python index.
-pub(super) async fn fetch_indexed(
+/// Downloads `files` from the Python package index, skipping any that are cached.
+pub(super) async fn fetch_from_index(
     context: &Context,
     files: &[Wheel],
     platform: &Platform,
@@ -177,9 +184,9 @@ pub async fn compile(
         .start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None)
         .await?;
     let mut commands = send_source(context, &container, extension.expect_locked()).await?;
-    let folder = extension.spec.subdirectory().unwrap_or_default();
+    let subdirectory = extension.spec.subdirectory().unwrap_or_default();
     commands.push(format!(
-        "{} --no-index {SOURCE_DIR}/{folder}",
+        "{} --no-index {SOURCE_DIR}/{subdirectory}",
         pip_wheel(extension, true)
     ));
 
@@ -193,7 +200,7 @@ pub async fn compile(
         folder: Some("/tmp".into()),
         is_strict: true,
     };
-    let pip = ScriptRun {
+    let pip_run = ScriptRun {
         title: &title,
         script,
         exec_options,
@@ -201,22 +208,26 @@ pub async fn compile(
         spinner: &spinner,
         shell_on_failure,
     };
-    pip.run(context, &container).await.map_err(|mut error| {
-        if error.has_cause(Cause::StepFailed) {
-            error.finding.fix += &format!(
-                "; compiling has no network, so list any missing Python package as in \
+    pip_run
+        .run(context, &container)
+        .await
+        .map_err(|mut error| {
+            if error.has_cause(Cause::StepFailed) {
+                error.finding.fix += &format!(
+                    "; compiling has no network, so list any missing Python package as in \
                  `{{name: {name}, build-requires: […]}}`"
-            );
-        }
-        error.with_span(extension.spec.span.clone())
-    })?;
+                );
+            }
+            error.with_span(extension.spec.span.clone())
+        })?;
 
     let wheel = save_wheel(context, &container, extension).await?;
     context.store.put_record(key, &wheel)?;
     Ok(wheel)
 }
 
-/// Copies the compiled wheel into the cache. Fails if its name is not the extension's.
+/// Copies the compiled wheel into the cache. Fails if the wheel's project name differs from the
+/// extension's name.
 async fn save_wheel(
     context: &Context,
     container: &BuildContainer<'_>,
@@ -224,6 +235,7 @@ async fn save_wheel(
 ) -> Result<Wheel> {
     let name = &extension.spec.name;
     let store = context.store.clone();
+    // The command prints the wheel's file name on one line, and then the wheel's bytes.
     let read = move |output: &mut dyn Read| {
         let mut output = BufReader::new(output);
         let mut file_name = String::new();
@@ -242,6 +254,7 @@ async fn save_wheel(
     .text();
     let (file_name, writer) = container.pipe(Vec::new(), &command, read).await?;
 
+    // A wheel's file name starts with `PROJECT-VERSION-`.
     let mut fields = file_name.split('-');
     let has_expected_name = fields
         .next()

@@ -1,4 +1,8 @@
-//! Finds a download URL, under this machine's settings, for each locked file that is not cached.
+//! Finds a download URL for each file that an image needs and that is not cached. The URLs depend
+//! on this machine's mirror settings.
+//!
+//! A plan lists the layers and steps of one image. The lock is the file that records the version
+//! and hash of every package in the image. A `Blob` is a file's hash and size.
 
 use futures::future::try_join_all;
 
@@ -34,6 +38,7 @@ pub(super) async fn filtered_downloads(
 ) -> Result<Vec<Download>> {
     let is_missing = |blob: &Blob| include(blob) && !context.store.has(blob);
 
+    // An `Installer` deb comes out of a `.deb` file that the recipe supplies, not from a mirror.
     let debs: Vec<_> = plan
         .debs()
         .filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob))
@@ -54,6 +59,7 @@ pub(super) async fn filtered_downloads(
                     publisher_url(publisher, &context.settings).join(path.as_str())
                 }
                 (None, Some(FileSource::Recipe(FileLocation::Url(url)))) => url.clone(),
+                // The file has no URL, so there is nothing to download.
                 _ => continue,
             };
             downloads.push(Download::new(file.blob, url));
@@ -95,7 +101,7 @@ async fn locate_debs(
     debs: &[&Deb],
 ) -> Result<Vec<Download>> {
     let settings = &context.settings;
-    let base_sources = match base {
+    let base_apt_sources = match base {
         Some(base) if !debs.is_empty() => {
             let files = context
                 .engine()
@@ -106,7 +112,13 @@ async fn locate_debs(
         }
         _ => Vec::new(),
     };
-    let mirrors = Mirrors::new(settings, plan.os, plan.arch, &base_sources, plan.created);
+    let mirrors = Mirrors::new(
+        settings,
+        plan.os,
+        plan.arch,
+        &base_apt_sources,
+        plan.created,
+    );
 
     let mut downloads = Vec::new();
     for deb in debs {
@@ -122,6 +134,7 @@ async fn locate_debs(
             downloads.push(Download::new(deb.blob, source.url.join(path)));
         } else {
             let snapshots = snapshot_urls(settings, deb.source, plan.created);
+            // Mirrors drop old versions, so the distribution's dated snapshots serve as a fallback.
             let archives = snapshots
                 .into_iter()
                 .map(|snapshot| snapshot.join(path))
@@ -135,8 +148,8 @@ async fn locate_debs(
     Ok(downloads)
 }
 
-/// Returns a download for each wheel. A lock holds no URLs, so uv is asked where the index has
-/// these exact versions.
+/// Returns a download for each wheel. The lock records no URLs, so uv is asked where the Python
+/// index keeps these exact versions.
 pub(super) async fn locate_wheels(
     uv: &Uv<'_>,
     platform: &Platform,

@@ -1,4 +1,8 @@
 //! Hashes a build's input files, and writes them into the tar that is sent to Docker.
+//!
+//! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file. A "copy" is one
+//! instruction to copy local files into the image, and its entries are those files, folders and
+//! links.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -19,7 +23,7 @@ use crate::plan::{LocalFileKind, LocalFiles};
 
 /// The mtime of a copy's first entry under [`CopyTimes::ByPosition`]. It is well above zero,
 /// because reproducible base images use the times near zero.
-const FIRST_POSITION: u64 = 1000;
+const FIRST_ENTRY_MTIME: u64 = 1000;
 
 /// The hash and size that each copied file had when the cache key was computed.
 #[derive(Clone, Default)]
@@ -36,23 +40,26 @@ impl FileHashes {
 pub enum CopyTimes {
     /// Every file has this mtime.
     Fixed(u64),
-    /// Each file's mtime encodes its position among the copy's entries, which identifies the file
-    /// wherever the script puts it.
+    /// The copy's first entry gets [`FIRST_ENTRY_MTIME`], and each later entry one second more. The
+    /// mtime then identifies the file wherever a build script puts it.
     ByPosition,
 }
 
 /// Returns the position of the entry that was sent with this mtime under [`CopyTimes::ByPosition`].
-pub fn position(time: Duration) -> Option<usize> {
-    time.as_secs().checked_sub(FIRST_POSITION)?.try_into().ok()
+pub fn position_from_mtime(time: Duration) -> Option<usize> {
+    time.as_secs()
+        .checked_sub(FIRST_ENTRY_MTIME)?
+        .try_into()
+        .ok()
 }
 
 /// Returns the cache key of some instructions and of all the files that they read.
 pub fn key(instructions: impl Serialize, inputs: &[ContextInput]) -> Result<CacheKey> {
-    Ok(key_and_files(instructions, inputs)?.0)
+    Ok(key_and_file_hashes(instructions, inputs)?.0)
 }
 
 /// Returns the same key as [`key`], and the hash of each copied file that went into it.
-pub fn key_and_files(
+pub fn key_and_file_hashes(
     instructions: impl Serialize,
     inputs: &[ContextInput],
 ) -> Result<(CacheKey, FileHashes)> {
@@ -119,14 +126,14 @@ pub fn write_verified(
         match content {
             ContextContent::Text { text, executable } => append_text(tar, path, text, *executable)?,
             ContextContent::Cached(blob) => append_verified(tar, store, path, blob)?,
-            ContextContent::Local(from, locked) => {
-                let sent = append_file(
+            ContextContent::Local(from, locked_hash) => {
+                let sent_hash = append_file(
                     tar,
                     Path::new(path),
                     from,
                     header(EntryType::Regular, 0, false),
                 )?;
-                check_unchanged(from, locked.as_ref(), sent)?;
+                check_unchanged(from, locked_hash.as_ref(), sent_hash)?;
             }
             ContextContent::LocalFiles(copied) => {
                 append_copied_files(tar, Path::new(path), copied, hashes, times)?
@@ -136,6 +143,7 @@ pub fn write_verified(
     Ok(())
 }
 
+/// Fails if the bytes that were sent differ from `expected`. `None` means that no hash is known.
 fn check_unchanged(file: &Path, expected: Option<&Blob>, sent: Blob) -> Result<()> {
     if expected.is_some_and(|expected| *expected != sent) {
         let message = format!("{} changed during the build", file.display());
@@ -204,7 +212,7 @@ fn append_copied_files(
     hashes: &FileHashes,
     times: CopyTimes,
 ) -> Result<()> {
-    for ((entry, kind), position) in copied.entries.iter().zip(FIRST_POSITION..) {
+    for ((entry, kind), position_mtime) in copied.entries.iter().zip(FIRST_ENTRY_MTIME..) {
         let to = path.join(entry);
         match kind {
             LocalFileKind::Folder => tar
@@ -218,7 +226,7 @@ fn append_copied_files(
                 header.set_mode(*mode);
                 header.set_mtime(match times {
                     CopyTimes::Fixed(time) => time,
-                    CopyTimes::ByPosition => position,
+                    CopyTimes::ByPosition => position_mtime,
                 });
                 let from = copied.source(entry);
                 let sent = append_file(tar, &to, &from, header)?;
@@ -251,7 +259,7 @@ mod tests {
             path: "copy".into(),
             content: ContextContent::LocalFiles(LocalFiles::gather(&source, None).unwrap()),
         }];
-        let (_, hashes) = key_and_files("", &inputs).unwrap();
+        let (_, hashes) = key_and_file_hashes("", &inputs).unwrap();
         let send = || {
             write_verified(
                 &mut TarWriter::new(Box::new(io::sink())),

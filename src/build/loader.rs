@@ -1,4 +1,7 @@
-//! Loads images from the cache into Docker.
+//! Loads images from cudabox's cache (`Store`) into Docker, as `docker load` does.
+//!
+//! A layer is identified by its diff id, the hash of its uncompressed tar. The containerd store is
+//! the newer of Docker's two ways of storing images.
 
 use std::collections::HashSet;
 
@@ -18,8 +21,8 @@ use crate::model::{Blob, Cause, ImageRef, LogError, Result, Sha256};
 pub(super) struct ImageLoader<'a> {
     context: &'a Context,
     /// The layers of each image that Docker is known to have.
-    known_images: Vec<Vec<Sha256>>,
-    /// The load that the next image will use, if one was started early.
+    known_layer_lists: Vec<Vec<Sha256>>,
+    /// A load that has already started sending layers. The next call of [`Self::load`] finishes it.
     pub pending_load: Option<PendingLoad>,
 }
 
@@ -45,10 +48,10 @@ impl<'a> ImageLoader<'a> {
             }
         }
         let usable_base = if is_containerd_store { None } else { base };
-        let known_images = images.iter().chain(usable_base).map(diff_ids).collect();
+        let known_layer_lists = images.iter().chain(usable_base).map(diff_ids).collect();
         Ok(Self {
             context,
-            known_images,
+            known_layer_lists,
             pending_load: None,
         })
     }
@@ -60,12 +63,17 @@ impl<'a> ImageLoader<'a> {
         layers: &[Sha256],
         tag: &ImageRef,
     ) -> Result<DockerImage> {
-        let common_prefix =
-            |known: &Vec<Sha256>| known.iter().zip(layers).take_while(|(a, b)| a == b).count();
+        let shared_layer_count = |known: &Vec<Sha256>| {
+            known
+                .iter()
+                .zip(layers)
+                .take_while(|(left, right)| left == right)
+                .count()
+        };
         let skipped = self
-            .known_images
+            .known_layer_lists
             .iter()
-            .map(common_prefix)
+            .map(shared_layer_count)
             .max()
             .unwrap_or_default();
         let store = &self.context.store;
@@ -93,7 +101,7 @@ impl<'a> ImageLoader<'a> {
         }
 
         let image = result?;
-        self.known_images.push(layers.to_vec());
+        self.known_layer_lists.push(layers.to_vec());
         self.context.record_image(&image.id, tag).await?;
         store.put_record(config_key(&image.id), &String::from_utf8_lossy(config))?;
         Ok(image)
@@ -150,8 +158,9 @@ impl PendingLoad {
     /// Starts a load that sends each of `layers` as soon as the stream yields it.
     pub fn begin(context: &Context, layers: impl Stream<Item = Sha256> + Send + 'static) -> Self {
         let (items, mut queue) = unbounded_channel();
+        // The sender is weak, so that dropping the `PendingLoad` closes the queue.
         let weak_sender = items.downgrade();
-        let queue_layers = layers.for_each(move |layer| {
+        let forward_layers = layers.for_each(move |layer| {
             if let Some(sender) = weak_sender.upgrade() {
                 sender
                     .send(LoadItem::Layer(layer))
@@ -175,10 +184,12 @@ impl PendingLoad {
                 .await
         };
 
+        // Layers are forwarded while the load runs, but only the load's own end completes the
+        // future.
         let (work, loading) = async {
             tokio::select! {
                 result = load => result,
-                never = queue_layers.then(|()| std::future::pending()) => never,
+                never = forward_layers.then(|()| std::future::pending()) => never,
             }
         }
         .remote_handle();
@@ -201,7 +212,7 @@ fn write_archive(
     items: impl Iterator<Item = LoadItem>,
 ) -> Result<()> {
     let mut sent = HashSet::new();
-    let mut send_once = |tar: &mut TarWriter, layer: &Sha256| match store.find(*layer) {
+    let mut send_if_new = |tar: &mut TarWriter, layer: &Sha256| match store.find(*layer) {
         // Docker hashes each layer, so they are not hashed here as well.
         Some(blob) if sent.insert(*layer) => {
             inputs::append_unverified(tar, store, &blob_path(layer), &blob)
@@ -210,10 +221,10 @@ fn write_archive(
     };
     for item in items {
         match item {
-            LoadItem::Layer(layer) => send_once(tar, &layer)?,
+            LoadItem::Layer(layer) => send_if_new(tar, &layer)?,
             LoadItem::Finish(archive) => {
                 for layer in &archive.layers[archive.skipped..] {
-                    send_once(tar, layer)?;
+                    send_if_new(tar, layer)?;
                 }
                 return archive.write_metadata(tar, store);
             }
@@ -297,6 +308,7 @@ impl ImageArchive {
 
 const OCI_MEDIA_TYPE: &str = "application/vnd.oci.image";
 
+/// Returns an OCI descriptor. `kind` is the end of its media type, such as `config.v1+json`.
 fn oci_descriptor(kind: &str, blob: Blob) -> serde_json::Value {
     json!({
         "mediaType": format!("{OCI_MEDIA_TYPE}.{kind}"),

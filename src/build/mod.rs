@@ -1,6 +1,10 @@
-//! Builds a plan in Docker, with either of two builders that produce the same files.
+//! Builds an image in Docker, with either of two builders that produce the same files.
 //!
-//! Each image is labelled with a hash of all its inputs, so that nothing is built twice.
+//! A recipe is the user's YAML description of an image, and its steps are instructions such as
+//! `run` and `copy`. The lock pins its packages and its base image. A plan, made from both, lists
+//! the layers and steps to build. A stage is a helper image from which steps copy files.
+//!
+//! Each image is labelled with its key, a hash of all its inputs, so that nothing is built twice.
 
 mod backend;
 mod bootstrap;
@@ -53,6 +57,7 @@ pub struct BuiltImage {
     pub image: DockerImage,
     /// Whether Docker already had the image, so that nothing was built.
     pub was_up_to_date: bool,
+    /// The phases of the build. There are none if the image was up to date.
     pub costs: Vec<BuildCost>,
 }
 
@@ -105,6 +110,7 @@ pub fn hash_of_copies(copies: Vec<LocalFiles>) -> Result<Option<CacheKey>> {
     if copies.is_empty() {
         return Ok(None);
     }
+    // Only the files are hashed, so the path and the instructions are left empty.
     let input = |copied| ContextInput {
         path: String::new(),
         content: ContextContent::LocalFiles(copied),
@@ -126,6 +132,7 @@ pub fn unfinished_tag(image: &ImageRef) -> ImageRef {
 struct BuildRequest<'a> {
     context: &'a Context,
     plan: &'a ImagePlan,
+    /// The compiled wheels, and the files that steps copy from other images.
     outputs: &'a StageOutputs,
     options: &'a BuildOptions,
     tag: &'a ImageRef,
@@ -142,7 +149,8 @@ impl BuildRequest<'_> {
         }))
     }
 
-    /// Returns the locked base image and its name in Docker, or `None` if the base is bootstrapped.
+    /// Returns the locked base image and its name in Docker. Returns `None` if the base is instead
+    /// bootstrapped, that is, created from debs.
     async fn base(&self) -> Result<Option<(ImageRef, DockerImage)>> {
         let arch = self.plan.arch;
         if let Some(host_arch) = self
@@ -182,20 +190,26 @@ impl BuildRequest<'_> {
     }
 
     /// Records the image as cudabox's own, and removes what killed builds have left behind.
-    async fn claim_and_clean_up(&self, image: &DockerImage) -> Result<()> {
+    async fn record_and_clean_up(&self, image: &DockerImage) -> Result<()> {
         let engine = self.context.engine().await?;
         let unfinished = unfinished_tag(self.tag);
         let label = format!("{KEY_LABEL}={unfinished}");
         // Containers are removed before images, because a container keeps its image in use.
-        let (leftover, (), ()) = tokio::join!(
+        let (unfinished_image, (), ()) = tokio::join!(
             engine.inspect_image(&unfinished),
             engine.remove_orphans_of(&label),
             engine.remove_orphans()
         );
-        if let Some(leftover) = leftover? {
+        if let Some(unfinished_image) = unfinished_image? {
+            // The Dockerfile builder keeps its image of the packages under this tag, for the next
+            // build.
             match self.options.builder {
                 Builder::Layers => engine.untag(&unfinished).await,
-                Builder::Dockerfile => self.context.record_image(&leftover.id, &unfinished).await?,
+                Builder::Dockerfile => {
+                    self.context
+                        .record_image(&unfinished_image.id, &unfinished)
+                        .await?
+                }
             }
         }
         engine.remove_dangling_images(&label).await;

@@ -7,18 +7,23 @@ use crate::host::docker::{DockerImage, is_helper};
 use crate::model::facts::Distro;
 use crate::model::{ImageRef, Result};
 
-/// The last history entry of every image that the layer builder makes. Existing images are
-/// recognised by this text, so it must not change.
-pub(super) const LAST_TITLE: &str = "What this image was made from";
+/// The last history entry of every image from the layer builder, which is cudabox's default
+/// builder. Existing images are recognised by this text, so it must not change.
+pub(super) const LAST_LAYER_TITLE: &str = "What this image was made from";
 
-/// Returns whether building under this name would replace an image that cudabox did not build, or
-/// one that other builds rely on.
+/// Returns whether a build must not use this name. That is so if an image that cudabox did not
+/// build has the name. It is also so for the names that other builds rely on: cudabox's internal
+/// helper images, and official base images such as `ubuntu:24.04`.
 pub async fn is_protected_tag(context: &Context, name: &ImageRef) -> Result<bool> {
-    let short = name
+    let short_name = name
         .as_str()
         .trim_start_matches("docker.io/")
         .trim_start_matches("library/");
-    if is_helper(name) || Distro::all().iter().any(|os| os.official_image() == short) {
+    if is_helper(name)
+        || Distro::all()
+            .iter()
+            .any(|os| os.official_image() == short_name)
+    {
         return Ok(true);
     }
     match context.engine().await?.inspect_image(name).await? {
@@ -27,12 +32,15 @@ pub async fn is_protected_tag(context: &Context, name: &ImageRef) -> Result<bool
     }
 }
 
-/// Returns whether cudabox built this image. The label alone does not show that, because an image
-/// built `FROM` one of cudabox's inherits it, so the last history entry is checked too.
+/// Returns whether cudabox built this image.
+///
+/// An image built `FROM` one of cudabox's inherits [`KEY_LABEL`], so the last history entry is
+/// checked too. The Dockerfile builder's last instruction is the one that sets that label.
 pub(super) async fn is_built_by_cudabox(context: &Context, image: &DockerImage) -> Result<bool> {
     if !image.labels.contains_key(KEY_LABEL) {
         return Ok(false);
     }
-    let last = context.engine().await?.last_instruction(&image.id).await?;
-    Ok(last == LAST_TITLE || last.contains(&format!("LABEL {KEY_LABEL}=")))
+    let last_instruction = context.engine().await?.last_instruction(&image.id).await?;
+    Ok(last_instruction == LAST_LAYER_TITLE
+        || last_instruction.contains(&format!("LABEL {KEY_LABEL}=")))
 }

@@ -1,4 +1,5 @@
-//! Runs one script in a build container, prints its output and reports its failure.
+//! Runs one shell script of an image build in a container, prints its output and reports its
+//! failure.
 
 use indicatif::ProgressBar;
 use tokio::sync::Mutex;
@@ -10,27 +11,29 @@ use crate::model::{OutputTail, Result};
 
 /// A script, and the settings for running it.
 pub struct ScriptRun<'a> {
-    /// The name of the step in error messages.
+    /// The name of the build step that the script performs, for error messages.
     pub title: &'a str,
     pub script: &'a str,
     pub exec_options: ExecOptions,
+    /// The secrets to mount while the script runs, and to redact from its output.
     pub secrets: &'a Secrets,
     /// The step's spinner, which is cleared before a shell opens so that it does not draw over it.
     pub spinner: &'a ProgressBar,
+    /// Whether to open an interactive shell in the container if the script fails.
     pub shell_on_failure: bool,
 }
 
 impl ScriptRun<'_> {
     pub async fn run(self, context: &Context, container: &BuildContainer<'_>) -> Result<()> {
-        /// Allows one interactive shell at a time, because several matrix entries may fail at once.
+        /// Allows one interactive shell at a time, because parallel builds may fail at once.
         static SHELL_LOCK: Mutex<()> = Mutex::const_new(());
         let terminal = &context.terminal;
-        let mut tail = OutputTail::default();
+        let mut output_tail = OutputTail::default();
         self.secrets.mount(container).await?;
         let print = |output: &[u8]| {
             let text = self.secrets.redact(output);
             terminal.detail(&text);
-            tail.push(text.as_bytes());
+            output_tail.push(text.as_bytes());
         };
         let status = container
             .run(self.script, &self.exec_options, print)
@@ -39,7 +42,12 @@ impl ScriptRun<'_> {
         if status == 0 {
             return self.secrets.unmount(container).await;
         }
-        let failure = step_failure(self.title, self.script, &status.to_string(), &tail.text());
+        let failure = step_failure(
+            self.title,
+            self.script,
+            &status.to_string(),
+            &output_tail.text(),
+        );
         if self.shell_on_failure {
             let _guard = SHELL_LOCK.lock().await;
             self.spinner.finish_and_clear();

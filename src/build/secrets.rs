@@ -1,4 +1,8 @@
-//! Gives secrets to a step while it runs, and keeps them out of layers and messages.
+//! Mounts build secrets, such as tokens, while a step runs, and keeps them out of layers and
+//! messages.
+//!
+//! A recipe is the user's YAML description of an image. A step is one of the user's own
+//! instructions, such as `run` or `copy`. A plan lists the layers and steps of one image.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -19,7 +23,7 @@ use crate::model::shell::shell;
 use crate::model::{Blob, Cause, Error, Ident, IoContext, LogError, Result};
 use crate::plan::ImagePlan;
 
-const MAX_BYTES: u64 = 64 << 10;
+const MAX_SECRET_BYTES: u64 = 64 << 10;
 /// The shortest secret that is searched for inside other text. Shorter ones would match by chance.
 const MIN_SEARCH_BYTES: usize = 8;
 /// The shortest proxy password that is searched for on its own. A shorter one may be an ordinary
@@ -36,16 +40,17 @@ pub fn parse_secret(text: &str) -> Result<(Ident, SecretSource)> {
         )
     };
     let mut name = None;
-    let mut secret = None;
+    let mut source = None;
     for field in text.split(',') {
         match field.trim().split_once('=').ok_or_else(syntax_error)? {
             ("id", id) => name = id.parse::<Ident>().ok(),
             ("src" | "source", file) => {
-                secret = Some(SecretSource::File(
+                source = Some(SecretSource::File(
                     expand_home(file).map_err(|_| syntax_error())?,
                 ))
             }
-            ("env", variable) => secret = Some(SecretSource::Variable(variable.into())),
+            ("env", variable) => source = Some(SecretSource::Variable(variable.into())),
+            // Docker accepts `type`, but `src` or `env` already implies it.
             ("type", "file" | "env") => {}
             _ => return Err(syntax_error()),
         }
@@ -53,7 +58,7 @@ pub fn parse_secret(text: &str) -> Result<(Ident, SecretSource)> {
     let name = name.ok_or_else(syntax_error)?;
     Ok((
         name.clone(),
-        secret.unwrap_or_else(|| SecretSource::Variable(name.to_string())),
+        source.unwrap_or_else(|| SecretSource::Variable(name.to_string())),
     ))
 }
 
@@ -93,6 +98,7 @@ pub fn check_secrets_not_copied<'a>(
                 ));
             }
         }
+        // The records are the copies of the recipe and its lock file that are stored in the image.
         for record in &plan.records {
             if let Some(secret) = secrets
                 .0
@@ -126,8 +132,8 @@ pub fn proxy_passwords() -> Secrets {
             continue;
         };
         let decoded = percent_decode_str(login).decode_utf8_lossy();
-        // A short password would match by chance, but not together with its user name or in the
-        // form of an HTTP header.
+        // A short password would match by chance. It is therefore searched for only together with
+        // its user name, as in a URL or an HTTP `Authorization` header.
         let mut spellings = vec![
             format!("{login}@"),
             format!("{decoded}@"),
@@ -175,7 +181,7 @@ impl SecretValue {
             "pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, \
              or set {fallback}"
         );
-        let missing = |why: String| {
+        let unusable_secret_error = |why: String| {
             Error::input(format!("a step needs the secret `{name}`, and {why}"), &fix)
         };
         let bytes = match sources
@@ -188,16 +194,18 @@ impl SecretValue {
             SecretSource::File(path) => {
                 let mut bytes = Vec::new();
                 let read = File::open(path)
-                    .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-                read.map_err(|error| missing(format!("its file cannot be read: {error}")))?;
+                    .and_then(|file| file.take(MAX_SECRET_BYTES + 1).read_to_end(&mut bytes));
+                read.map_err(|error| {
+                    unusable_secret_error(format!("its file cannot be read: {error}"))
+                })?;
                 bytes
             }
         };
         if bytes.is_empty() {
-            return Err(missing("it has no value".into()));
+            return Err(unusable_secret_error("it has no value".into()));
         }
-        if bytes.len() as u64 > MAX_BYTES {
-            return Err(missing("it is over 64 KiB".into()));
+        if bytes.len() as u64 > MAX_SECRET_BYTES {
+            return Err(unusable_secret_error("it is over 64 KiB".into()));
         }
         let pattern = (bytes.trim_ascii().len() >= MIN_SEARCH_BYTES)
             .then(|| literal_pattern(bytes.trim_ascii()));
@@ -270,6 +278,8 @@ impl Secrets {
         let mut output = String::from_utf8_lossy(output).into_owned();
         for value in &self.0 {
             for line in String::from_utf8_lossy(&value.bytes).lines().map(str::trim) {
+                // A chance match only hides some output, so shorter text counts here than in
+                // layers.
                 if line.len() >= MIN_SEARCH_BYTES / 2 {
                     output = output.replace(line, "***");
                 }
@@ -307,7 +317,7 @@ impl Secrets {
             if let Some(secret) = self.0.iter().find(|value| value.is_in(&window)) {
                 return Ok(Some(secret));
             }
-            window.drain(..window.len().saturating_sub(MAX_BYTES as usize));
+            window.drain(..window.len().saturating_sub(MAX_SECRET_BYTES as usize));
         }
         Ok(None)
     }

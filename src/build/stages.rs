@@ -1,4 +1,9 @@
-//! Builds the images of a plan in order: its stages, its compiled wheels, and then the final image.
+//! Builds everything that one image needs, in order: its stages, its extensions, and then the image
+//! itself.
+//!
+//! A stage is a helper image from which files are copied, as in a multi-stage Dockerfile. An
+//! extension is a Python package with CUDA code, which is compiled into a wheel in a separate
+//! compiler image. A plan lists the layers and steps to build.
 
 use std::collections::BTreeMap;
 
@@ -31,14 +36,15 @@ impl PlanBuilder<'_> {
     pub async fn build(&self) -> Result<BuiltImage> {
         let mut stages = BuiltStages::new();
         for (name, stage) in &self.plan.stages {
-            let subject = match &self.plan.entry {
+            // `entry` is this image's name among several that one recipe file describes.
+            let output_label = match &self.plan.entry {
                 Some(entry) => format!("{entry} {name}"),
                 None => name.to_string(),
             };
             let tag = self.stage_tag(name.as_str());
             let built = self
                 .build_with_inputs(
-                    &self.context.for_matrix_entry(Some(&subject)),
+                    &self.context.for_matrix_entry(Some(&output_label)),
                     stage,
                     &tag,
                     &stages,
@@ -56,8 +62,8 @@ impl PlanBuilder<'_> {
             .any(|image| !image.compilations.is_empty())
         {
             // The wheels are now in the cache, so the compiler image is no longer needed.
-            let compiler = self.stage_tag(EXTENSIONS_STAGE);
-            for tag in [unfinished_tag(&compiler), compiler] {
+            let compiler_tag = self.stage_tag(EXTENSIONS_STAGE);
+            for tag in [unfinished_tag(&compiler_tag), compiler_tag] {
                 self.context.engine().await?.untag(&tag).await;
             }
         }
@@ -82,7 +88,9 @@ impl PlanBuilder<'_> {
     ) -> Result<BuiltImage> {
         let mut outputs = StageOutputs::default();
         for compilation in &image.compilations {
-            outputs.wheels.push(self.wheel(context, compilation).await?);
+            outputs
+                .wheels
+                .push(self.obtain_wheel(context, compilation).await?);
         }
         for step in &image.plan.steps {
             let PlannedStep::CopyFrom {
@@ -108,7 +116,7 @@ impl PlanBuilder<'_> {
     }
 
     /// Returns an extension's wheel from the cache, or else downloads or compiles it.
-    async fn wheel(&self, context: &Context, compilation: &Compilation) -> Result<Wheel> {
+    async fn obtain_wheel(&self, context: &Context, compilation: &Compilation) -> Result<Wheel> {
         let Compilation {
             extension,
             key,
@@ -120,6 +128,7 @@ impl PlanBuilder<'_> {
         if extensions::cached_wheel(context, extension, *key).is_none() {
             extensions::fetch_extension(context, extension, platform).await?;
         }
+        // If the download was a prebuilt wheel, there is nothing to compile.
         if let Some(wheel) = extensions::cached_wheel(context, extension, *key) {
             return Ok(wheel);
         }
@@ -160,7 +169,7 @@ impl PlanBuilder<'_> {
             Builder::Layers => layers::build(&request, None).await?,
             Builder::Dockerfile => dockerfile::build(&request).await?,
         };
-        request.claim_and_clean_up(&built.image).await?;
+        request.record_and_clean_up(&built.image).await?;
         Ok(built)
     }
 }

@@ -1,4 +1,7 @@
 //! Attaches files to an image in a registry, as OCI referrers. The image's digest does not change.
+//!
+//! There are two attachments: the software bill of materials (SBOM), and the report of the checks
+//! that cudabox ran in the image.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +18,7 @@ use crate::verify::VerificationReport;
 
 /// The annotation that holds the hash of the attached file, so that no file is attached twice.
 const CONTENT_ANNOTATION: &str = "cudabox.content";
+/// The configuration blob that OCI prescribes for an artifact that has no configuration.
 const EMPTY_CONFIG: &[u8] = b"{}";
 
 /// A document about an image, such as its SBOM.
@@ -62,8 +66,8 @@ impl ImageAttachment {
         image: &OciManifest,
         date: Timestamp,
     ) -> Result<()> {
-        let subject = image.digest();
-        if self.is_attached(registry, subject).await {
+        let image_digest = image.digest();
+        if self.is_attached(registry, image_digest).await {
             tracing::debug!(file = self.file_name, "the file is already attached");
             return Ok(());
         }
@@ -81,8 +85,9 @@ impl ImageAttachment {
             )
             .await?;
 
-        if !self.is_attached(registry, subject).await {
-            add_to_referrers_tag(registry, subject, &manifest).await?;
+        if !self.is_attached(registry, image_digest).await {
+            // The registry did not list the new attachment by itself, so it has no referrers API.
+            add_to_referrers_tag(registry, image_digest, &manifest).await?;
         }
         Ok(())
     }
@@ -121,8 +126,8 @@ impl ImageAttachment {
     }
 }
 
-/// Adds an attachment to the index under the tag `sha256-DIGEST`. Clients keep the list there when
-/// a registry has no referrers API.
+/// Adds an attachment to the index under the tag `sha256-DIGEST`. OCI clients list an image's
+/// attachments under that tag when a registry has no referrers API.
 async fn add_to_referrers_tag(
     registry: &RegistryClient,
     image: Digest,
@@ -150,7 +155,7 @@ mod tests {
     use crate::verify::{Check, ContainerGpu};
 
     #[test]
-    fn a_report_of_format_1_keeps_its_keys() {
+    fn verification_report_format_1_keeps_its_json_keys() {
         let gpu = ContainerGpu {
             name: "NVIDIA L4".into(),
             driver: "580.95.05".into(),

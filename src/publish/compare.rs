@@ -1,4 +1,5 @@
-//! Compares a published image with a local one, file by file and setting by setting.
+//! Compares an image in a registry with a local one, file by file and setting by setting. A setting
+//! is a value in the image's configuration, such as `config.Env.PATH`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
@@ -19,8 +20,9 @@ use crate::model::{HashingReader, IoContext, LogError, Result, Sha256, join_word
 
 /// The most that is read of an image's configuration. Real configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
-/// The prefixes of settings that differ only because something else does.
-const DERIVED_SETTINGS: [&str; 3] = ["rootfs.", "history", "config.Labels.cudabox.key"];
+/// The settings that are not compared, because they differ only when a file or another setting
+/// does. `cudabox.key` is a hash of the build's inputs.
+const IGNORED_SETTING_PREFIXES: [&str; 3] = ["rootfs.", "history", "config.Labels.cudabox.key"];
 
 /// A file or a setting that differs between the two images.
 #[derive(Debug, Serialize)]
@@ -72,7 +74,7 @@ impl ComparedFile {
         })
     }
 
-    /// Names the attributes that differ, or returns `None` if the files are the same.
+    /// Returns text such as "differs in mode and time", or `None` if the files are the same.
     fn describe_difference(&self, other: &Self) -> Option<String> {
         let attributes = [
             ("type", self.entry_type != other.entry_type),
@@ -130,8 +132,10 @@ pub async fn differences(
     let local_config = serde_json::from_slice(&local.config)
         .ok_or_log("parse the image's configuration")
         .unwrap_or_default();
-    let describe =
-        |a: &Value, b: &Value| (a != b).then(|| format!("{a} here, {b} in the registry"));
+    let describe = |local_value: &Value, published_value: &Value| {
+        (local_value != published_value)
+            .then(|| format!("{local_value} here, {published_value} in the registry"))
+    };
     differences.extend(compare_maps(
         &settings(local_config),
         &settings(published_config),
@@ -160,7 +164,7 @@ async fn file_differences(
     }
     for (id, layer) in published_ids.iter().zip(published_layers) {
         if !local_ids.contains(id) {
-            let extension = extension_of(&layer.media_type);
+            let extension = compression_extension(&layer.media_type);
             let files = registry
                 .read_blob(layer, move |blob| read_layer(decompress(extension, blob)?))
                 .await?;
@@ -170,7 +174,9 @@ async fn file_differences(
 
     let local = merge_layers(local_ids.iter().filter_map(|id| layers.get(id)));
     let published = merge_layers(published_ids.iter().filter_map(|id| layers.get(id)));
-    let mut differences = compare_maps(&local, &published, |a, b| a.describe_difference(b));
+    let mut differences = compare_maps(&local, &published, |local_value, published_value| {
+        local_value.describe_difference(published_value)
+    });
     for difference in &mut differences {
         difference.name.insert(0, '/');
     }
@@ -184,7 +190,7 @@ fn read_layer(tar: impl Read) -> io::Result<LayerListing<ComparedFile>> {
 }
 
 /// Returns the file extension that stands for a layer's compression.
-fn extension_of(media_type: &str) -> &'static str {
+fn compression_extension(media_type: &str) -> &'static str {
     if media_type.ends_with("gzip") {
         "gz"
     } else if media_type.ends_with("zstd") {
@@ -204,7 +210,7 @@ fn compare_maps<K: Ord + ToString, V>(
     let mut differences = Vec::new();
     for key in keys {
         let description = match (local.get(key), published.get(key)) {
-            (Some(a), Some(b)) => describe(a, b),
+            (Some(local_value), Some(published_value)) => describe(local_value, published_value),
             (Some(_), None) => Some("only here".into()),
             (None, _) => Some("only in the registry".into()),
         };
@@ -223,13 +229,14 @@ fn settings(config: Value) -> BTreeMap<String, Value> {
     let mut settings = BTreeMap::new();
     flatten("", config, &mut settings);
     settings.retain(|key, _| {
-        !DERIVED_SETTINGS
+        !IGNORED_SETTING_PREFIXES
             .iter()
             .any(|prefix| key.starts_with(prefix))
     });
     settings
 }
 
+/// Adds each leaf of `value` to `settings` under its dotted key. `key` is empty at the top level.
 fn flatten(key: &str, value: Value, settings: &mut BTreeMap<String, Value>) {
     let child_key = |name: &str| format!("{key}.{name}").trim_start_matches('.').to_owned();
     match value {

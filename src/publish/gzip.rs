@@ -2,6 +2,8 @@
 //!
 //! These bytes are part of every published digest. Changing the format here, or a change in
 //! zlib-rs's output, changes the digest of every image.
+//!
+//! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -13,18 +15,20 @@ use flate2::{Compress, Compression, Crc, FlushCompress};
 use crate::host::store::{Store, run_blocking};
 use crate::model::{Blob, CacheKey, HashingReader, IoContext, Result};
 
-const LEVEL: u32 = 6;
+const COMPRESSION_LEVEL: u32 = 6;
 /// Each chunk is deflated on its own and ends on a byte boundary, so the chunks concatenate into
 /// one ordinary stream.
 const CHUNK_BYTES: u64 = 1 << 20;
 /// A gzip header with no file name, time or operating system.
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+/// An empty deflate block that is marked as the last, and so ends the stream.
 const EMPTY_LAST_BLOCK: [u8; 2] = [3, 0];
 /// Each thread needs about 3 MB of memory.
 const MAX_THREADS: usize = 12;
 
 /// Returns the gzip of a cached layer. It is made once and then kept in the cache.
 pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
+    // The 1 is the version of this output format.
     let key = CacheKey::of_text(format!("gzip 1 of {}", layer.sha256));
     let _lock = store.lock_key(key).await?;
     if let Some(blob) = store.get_record(key)
@@ -90,10 +94,11 @@ fn write_chunk(worker: JoinHandle<io::Result<Vec<u8>>>, out: &mut impl Write) ->
 fn deflate(chunk: &[u8]) -> io::Result<Vec<u8>> {
     // The buffer has room for the whole output, so its size cannot affect the stream.
     let mut deflated = Vec::with_capacity(chunk.len() + chunk.len() / 8 + 64);
-    let mut state = Compress::new(Compression::new(LEVEL), false);
-    state.compress_vec(chunk, &mut deflated, FlushCompress::Sync)?;
+    // `false` selects raw deflate, with no zlib header.
+    let mut compressor = Compress::new(Compression::new(COMPRESSION_LEVEL), false);
+    compressor.compress_vec(chunk, &mut deflated, FlushCompress::Sync)?;
     assert!(
-        state.total_in() == chunk.len() as u64 && deflated.len() < deflated.capacity(),
+        compressor.total_in() == chunk.len() as u64 && deflated.len() < deflated.capacity(),
         "the output buffer is too small"
     );
     Ok(deflated)
@@ -116,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn the_bytes_never_change_and_do_not_depend_on_the_cores() {
+    fn output_is_fixed_for_any_thread_count() {
         let text =
             (0..150_000u64).flat_map(|n| format!("{} {}\n", n * n % 9973, n / 7).into_bytes());
         let noise = (0..40_000u32)

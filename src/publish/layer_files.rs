@@ -1,4 +1,8 @@
 //! Reads the files of an image's layers, and applies their whiteouts to get the final file system.
+//!
+//! A whiteout is a `.wh.NAME` entry, which deletes `NAME` from the layers below. The entry
+//! `.wh..wh..opq` deletes everything that those layers have in its directory. `Store` is cudabox's
+//! cache on disk, and a `Blob` is the hash and size of a file.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,7 +15,8 @@ use crate::formats::installed::InstalledPackages;
 use crate::host::store::Store;
 use crate::model::{Blob, IoContext, Result};
 
-/// A value for each selected file of one layer, and the paths that the layer deletes.
+/// The files of one layer, each with a `T` that the caller computed for it, and the paths that the
+/// layer deletes.
 pub struct LayerListing<T> {
     files: Vec<(String, T)>,
     /// The deleted paths. A path that ends in `/` deletes only the directory's contents.
@@ -73,38 +78,38 @@ fn remove_recursively<T>(files: &mut BTreeMap<&str, T>, path: &str) {
     } else {
         format!("{path}/")
     };
-    let children: Vec<_> = files
+    let descendants: Vec<_> = files
         .range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded))
-        .map(|(child, _)| *child)
-        .take_while(|child| child.starts_with(&prefix))
+        .map(|(descendant, _)| *descendant)
+        .take_while(|descendant| descendant.starts_with(&prefix))
         .collect();
-    for child in children {
-        files.remove(child);
+    for descendant in descendants {
+        files.remove(descendant);
     }
     files.remove(path);
 }
 
 /// Lists the debs and wheels that are installed in cached layers.
 pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<InstalledPackages> {
-    let mut records = Vec::new();
+    let mut layer_listings = Vec::new();
     for layer in layers {
         let path = store.path(&layer.sha256);
-        records.push(
+        layer_listings.push(
             File::open(&path)
-                .and_then(read_package_records)
+                .and_then(read_package_metadata)
                 .io_context("read", &path)?,
         );
     }
 
     let mut installed = InstalledPackages::default();
-    for (path, bytes) in merge_layers(&records) {
+    for (path, bytes) in merge_layers(&layer_listings) {
         installed.add_file(path, &String::from_utf8_lossy(bytes));
     }
     Ok(installed)
 }
 
 /// Reads a layer's package metadata, and seeks past the contents of all other files.
-fn read_package_records(layer: File) -> io::Result<LayerListing<Vec<u8>>> {
+fn read_package_metadata(layer: File) -> io::Result<LayerListing<Vec<u8>>> {
     LayerListing::read(Archive::new(layer).entries_with_seek()?, |path, entry| {
         let Some(max_bytes) = InstalledPackages::bytes_to_read(path) else {
             return Ok(None);
@@ -120,7 +125,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_layer_removes_files_folders_and_what_is_in_folders() {
+    fn whiteouts_remove_files_folders_and_folder_contents() {
         let layer = |paths: &[&str]| {
             let mut tar = tar::Builder::new(Vec::new());
             for path in paths {

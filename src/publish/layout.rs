@@ -1,4 +1,7 @@
-//! Writes an image as an OCI layout: a directory with the same bytes that `publish` pushes.
+//! Writes an image as an OCI layout, which is a directory of blobs with an `index.json`. The blobs
+//! are the same bytes that `cudabox publish` pushes.
+//!
+//! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};
@@ -15,9 +18,9 @@ use crate::host::store::{Store, run_blocking};
 use crate::model::{Blob, Error, HashingReader, ImageRef, IoContext, LogError, Result};
 
 /// The annotation that names an image within the layout.
-const REF_NAME: &str = "org.opencontainers.image.ref.name";
+const REF_NAME_ANNOTATION: &str = "org.opencontainers.image.ref.name";
 /// The annotation from which `docker load` takes the image's name.
-const FULL_NAME: &str = "io.containerd.image.name";
+const FULL_NAME_ANNOTATION: &str = "io.containerd.image.name";
 
 /// Creates the layout, or adds the image to an existing one. The index is written last.
 ///
@@ -28,23 +31,23 @@ pub async fn write_layout(
     name: &ImageRef,
     folder: &Path,
 ) -> Result<(Digest, String)> {
-    let marker = folder.join("oci-layout");
-    if folder.exists() && !marker.exists() && !is_empty_dir(folder) {
-        return Err(not_a_layout(folder));
+    let marker_file = folder.join("oci-layout");
+    if folder.exists() && !marker_file.exists() && !is_empty_dir(folder) {
+        return Err(not_a_layout_error(folder));
     }
     let layers = compress_layers(context, contents, async |_, blob| Ok(blob)).await?;
     let manifest = OciManifest::for_image(&contents.config, &layers);
 
-    write_atomically(&marker, br#"{"imageLayoutVersion":"1.0.0"}"#)?;
-    let blobs = folder.join("blobs/sha256");
+    write_atomically(&marker_file, br#"{"imageLayoutVersion":"1.0.0"}"#)?;
+    let blobs_dir = folder.join("blobs/sha256");
     for bytes in [&contents.config, &manifest.bytes()] {
-        write_atomically(&blobs.join(Blob::of(bytes).sha256.to_string()), bytes)?;
+        write_atomically(&blobs_dir.join(Blob::of(bytes).sha256.to_string()), bytes)?;
     }
     let store = context.store.clone();
     run_blocking(move || {
-        layers
-            .iter()
-            .try_for_each(|layer| copy_layer(&store, layer, &blobs.join(layer.sha256.to_string())))
+        layers.iter().try_for_each(|layer| {
+            copy_layer(&store, layer, &blobs_dir.join(layer.sha256.to_string()))
+        })
     })
     .await?;
 
@@ -53,7 +56,7 @@ pub async fn write_layout(
         Err(error) if error.kind() == io::ErrorKind::NotFound => OciIndex::default(),
         bytes => serde_json::from_slice(&bytes.io_context("read", &index_path)?)
             .ok_or_log("parse the layout's index")
-            .ok_or_else(|| not_a_layout(folder))?,
+            .ok_or_else(|| not_a_layout_error(folder))?,
     };
     let full_name = name
         .as_str()
@@ -62,21 +65,28 @@ pub async fn write_layout(
     let ref_name = choose_ref_name(&index, name, &full_name);
 
     let mut entry = manifest.descriptor();
-    entry.annotations.insert(REF_NAME.into(), ref_name.clone());
-    entry.annotations.insert(FULL_NAME.into(), full_name);
-    write_atomically(&index_path, &index.with_entry(&entry, REF_NAME).bytes())?;
+    entry
+        .annotations
+        .insert(REF_NAME_ANNOTATION.into(), ref_name.clone());
+    entry
+        .annotations
+        .insert(FULL_NAME_ANNOTATION.into(), full_name);
+    write_atomically(
+        &index_path,
+        &index.with_entry(&entry, REF_NAME_ANNOTATION).bytes(),
+    )?;
     Ok((entry.digest, ref_name))
 }
 
 /// Chooses the image's name in the layout. An image that is already there keeps its name. A new
-/// one gets its tag, or all of `name` if another image has that tag.
+/// image `team/base:12.9` is called `12.9`, or `team/base:12.9` if another image is called `12.9`.
 fn choose_ref_name(index: &OciIndex, name: &ImageRef, full_name: &str) -> String {
     let annotations = || index.manifests.iter().map(|entry| &entry["annotations"]);
-    let existing = annotations().find(|entry| entry[FULL_NAME] == full_name);
-    if let Some(ref_name) = existing.and_then(|entry| entry[REF_NAME].as_str()) {
+    let existing = annotations().find(|entry| entry[FULL_NAME_ANNOTATION] == full_name);
+    if let Some(ref_name) = existing.and_then(|entry| entry[REF_NAME_ANNOTATION].as_str()) {
         return ref_name.to_owned();
     }
-    let is_tag_taken = annotations().any(|entry| entry[REF_NAME] == name.tag());
+    let is_tag_taken = annotations().any(|entry| entry[REF_NAME_ANNOTATION] == name.tag());
     if is_tag_taken {
         name.as_str().to_owned()
     } else {
@@ -89,7 +99,7 @@ fn is_empty_dir(path: &Path) -> bool {
     entries.is_some_and(|mut entries| entries.next().is_none())
 }
 
-fn not_a_layout(folder: &Path) -> Error {
+fn not_a_layout_error(folder: &Path) -> Error {
     Error::input(
         format!("{} exists, and is not an OCI layout", folder.display()),
         "name a new folder",

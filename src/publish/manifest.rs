@@ -1,6 +1,8 @@
-//! The OCI image documents: descriptors, manifests and indexes.
+//! Defines the OCI image documents: descriptors, manifests and indexes.
 //!
-//! The order of their fields must not change, because a digest is the hash of their bytes.
+//! The order of their fields must not change, because a digest is the hash of a document's bytes. A
+//! `Blob` is a file's hash and size. An attachment is a file about an image, such as its SBOM, that
+//! is stored beside the image in a registry.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -114,7 +116,7 @@ impl OciManifest {
         self.descriptor().digest
     }
 
-    /// Returns the entry by which an index lists this manifest.
+    /// Returns the descriptor that refers to this manifest, as an index would list it.
     pub fn descriptor(&self) -> Descriptor {
         let Self {
             artifact_type,
@@ -152,10 +154,12 @@ impl Default for OciIndex {
 }
 
 impl OciIndex {
-    /// Adds `entry`, replacing any entry that has the same value for the annotation `key`.
-    pub fn with_entry(mut self, entry: &Descriptor, key: &str) -> Self {
-        self.manifests
-            .retain(|other| other["annotations"][key] != entry.annotations[key]);
+    /// Adds `entry`, replacing any entry that has the same value for the annotation
+    /// `annotation_key`.
+    pub fn with_entry(mut self, entry: &Descriptor, annotation_key: &str) -> Self {
+        self.manifests.retain(|other| {
+            other["annotations"][annotation_key] != entry.annotations[annotation_key]
+        });
         self.manifests.push(json!(entry));
         self
     }

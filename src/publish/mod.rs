@@ -1,8 +1,12 @@
 //! Pushes a built image to a registry, and exports it in other formats.
 //!
 //! Docker takes no part in a push, so an image's digest depends only on its contents. The layers
-//! are pushed first, then the manifest, the attachments and the tags. A tag therefore never names
-//! an incomplete image.
+//! are pushed first, then the manifest, the attachments and the tags. A tag therefore never points
+//! to an incomplete image.
+//!
+//! The attachments are the software bill of materials (SBOM) and the report of the checks that ran
+//! in the image. A recipe is the user's YAML description of an image. The lock is the file that
+//! records the version and hash of every package in the image.
 
 mod attachment;
 mod compare;
@@ -61,7 +65,7 @@ pub struct PushedLayer {
 #[derive(Serialize)]
 pub struct TagUpdate {
     pub tag: String,
-    /// The digest that the tag named before the push, if it existed.
+    /// The digest that the tag pointed to before the push, if the tag existed.
     #[serde(rename = "was")]
     pub previous: Option<Digest>,
 }
@@ -76,6 +80,7 @@ pub struct Upload<'a> {
 
 impl Upload<'_> {
     /// Returns what a push would change, without writing to the registry.
+    // RENAME: dry_run
     pub async fn plan(&self) -> Result<PushSummary> {
         let (summary, _) = self
             .prepare(async |blob, _| Ok(!self.registry.has_blob(blob).await?))
@@ -98,7 +103,7 @@ impl Upload<'_> {
         } = *self;
         let sbom = ImageAttachment::sbom(image_sbom(context, recipe, lock, contents).await?);
         let (summary, manifest) = self
-            .prepare(async |blob, title| registry.push_cached(blob, title).await)
+            .prepare(async |blob, title| registry.push_cached_blob(blob, title).await)
             .await?;
 
         registry.push_bytes(&contents.config).await?;
@@ -115,7 +120,8 @@ impl Upload<'_> {
                 .await?;
         }
 
-        // A registry with immutable tags refuses even the same image a second time.
+        // A tag that is already correct is skipped, because a registry with immutable tags refuses
+        // even the same image a second time.
         for update in summary
             .tags
             .iter()
@@ -136,13 +142,13 @@ impl Upload<'_> {
         &self,
         on_layer: impl AsyncFn(&Blob, &str) -> Result<bool>,
     ) -> Result<(PushSummary, OciManifest)> {
-        let count = self.contents.layers.len();
+        let layer_count = self.contents.layers.len();
         let _spinner = self.context.terminal.spinner(&format!(
             "preparing the layers for {}",
             self.registry.repository
         ));
         let handle_layer = async |position: usize, blob: Blob| {
-            let new = on_layer(&blob, &format!("layer {} of {count}", position + 1)).await?;
+            let new = on_layer(&blob, &format!("layer {} of {layer_count}", position + 1)).await?;
             Ok((
                 blob,
                 PushedLayer {
@@ -228,12 +234,12 @@ async fn compress_layers<T>(
     let mut layers: Vec<_> = contents.layers.iter().copied().enumerate().collect();
     layers.sort_by_key(|(_, layer)| Reverse(layer.size));
 
-    let process = async |(position, layer)| -> Result<_> {
+    let compress_and_handle = async |(position, layer)| -> Result<_> {
         let compressed = gzip::compress_layer(&context.store, layer).await?;
         Ok((position, on_layer(position, compressed).await?))
     };
     let results: BTreeMap<_, _> = stream::iter(layers)
-        .map(process)
+        .map(compress_and_handle)
         .buffer_unordered(MAX_PARALLEL_LAYERS)
         .try_collect()
         .await?;

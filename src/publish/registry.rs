@@ -1,5 +1,7 @@
 //! A client for one repository of an OCI registry. It uses the user's Docker login, and retries
 //! after temporary failures.
+//!
+//! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -27,8 +29,8 @@ use crate::host::store::{Store, run_blocking};
 use crate::host::{Context, Terminal};
 use crate::model::{Blob, LogError, Result};
 
-/// The timeout is long because a registry may take minutes to check a large upload after its last
-/// byte.
+/// How long a request may transfer nothing before it fails. A registry may take minutes to check a
+/// large upload after its last byte.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_RETRIES: usize = 4;
 const ACCEPTED_MEDIA_TYPES: [&str; 4] = [
@@ -41,11 +43,12 @@ const ACCEPTED_MEDIA_TYPES: [&str; 4] = [
 /// An authenticated connection to one repository.
 pub struct RegistryClient {
     pub repository: ImageRepository,
-    name: Reference,
+    oci_reference: Reference,
     client: Client,
     store: Store,
     terminal: Terminal,
-    /// A lock for each layer, so that matrix entries that share a layer upload it only once.
+    /// A lock for each layer, so that images that are pushed at once upload a shared layer only
+    /// once.
     upload_locks: Mutex<HashMap<Digest, Arc<tokio::sync::Mutex<()>>>>,
 }
 
@@ -60,20 +63,20 @@ impl RegistryClient {
         plain_http: bool,
         will_push: bool,
     ) -> Result<Self> {
-        let (access, login) = registry_access(repository.reference());
+        let (docker_client_config, login) = registry_access(repository.reference());
         let config = ClientConfig {
             protocol: if plain_http {
                 ClientProtocol::Http
             } else {
-                access.protocol.clone()
+                docker_client_config.protocol.clone()
             },
             use_monolithic_push: true,
             connect_timeout: Some(Duration::from_secs(15)),
-            ..access
+            ..docker_client_config
         };
         let registry = Self {
             repository: repository.clone(),
-            name: repository.oci_reference().clone(),
+            oci_reference: repository.oci_reference().clone(),
             client: Client::try_from(config)
                 .map_err(|error| explain(repository, "log in to", &error))?,
             store: context.store.clone(),
@@ -90,17 +93,18 @@ impl RegistryClient {
             tracing::debug!(%repository, will_push, "logging in to the registry");
             registry
                 .client
-                .auth(&registry.name, &login, operation)
+                .auth(&registry.oci_reference, &login, operation)
                 .await?;
-            // A registry checks a password only when a request needs it.
+            // A registry checks a password only when a request needs it, so an arbitrary blob is
+            // looked up.
             registry.blob_exists(&Blob::of(b"{}")).await
         };
         registry.with_retries("log in to", 1, log_in).await?;
         Ok(registry)
     }
 
-    /// Sends a request, and repeats it with growing delays after a temporary failure.
-    /// `action` completes "cannot ... REPOSITORY".
+    /// Sends a request, and repeats it with growing delays after a temporary failure. `action` is
+    /// the verb for the error message, such as "push to" in "cannot push to REPOSITORY".
     async fn with_retries<T>(
         &self,
         action: &str,
@@ -112,10 +116,10 @@ impl RegistryClient {
             let transferred = BytesTransferred::default();
             let mut response = pin!(request(transferred.clone()));
             loop {
-                let before = transferred.load(Ordering::Relaxed);
+                let bytes_before = transferred.load(Ordering::Relaxed);
                 match tokio::time::timeout(IDLE_TIMEOUT, &mut response).await {
                     Ok(result) => return result,
-                    Err(_) if transferred.load(Ordering::Relaxed) > before => {}
+                    Err(_) if transferred.load(Ordering::Relaxed) > bytes_before => {}
                     Err(_) => return Err(io::Error::from(io::ErrorKind::TimedOut).into()),
                 }
             }
@@ -138,11 +142,12 @@ impl RegistryClient {
         result.map_err(|error| explain(&self.repository, action, &error))
     }
 
+    /// Looks up a blob with a single request. [`Self::has_blob`] adds retries.
     async fn blob_exists(&self, blob: &Blob) -> Result<bool, OciDistributionError> {
         tracing::debug!(repository = %self.repository, blob = %blob.sha256, "looking up a blob");
         match self
             .client
-            .blob_exists(&self.name, &Digest(blob.sha256).to_string())
+            .blob_exists(&self.oci_reference, &Digest(blob.sha256).to_string())
             .await
         {
             // Some registries answer 403 for a repository that the first push will create.
@@ -158,7 +163,7 @@ impl RegistryClient {
 
     /// Uploads a file from the cache, unless the registry already has it. Returns whether it was
     /// uploaded.
-    pub async fn push_cached(&self, blob: &Blob, title: &str) -> Result<bool> {
+    pub async fn push_cached_blob(&self, blob: &Blob, title: &str) -> Result<bool> {
         let digest = Digest(blob.sha256);
         let upload_lock = self
             .upload_locks
@@ -184,7 +189,12 @@ impl RegistryClient {
                 .inspect_ok(report_progress)
                 .map_err(OciDistributionError::from);
             self.client
-                .push_blob_stream(&self.name, bytes, &digest.to_string(), Some(blob.size))
+                .push_blob_stream(
+                    &self.oci_reference,
+                    bytes,
+                    &digest.to_string(),
+                    Some(blob.size),
+                )
                 .await
         };
         let Err(error) = self.with_retries("push to", MAX_RETRIES, push).await else {
@@ -211,7 +221,7 @@ impl RegistryClient {
         tracing::debug!(repository = %self.repository, digest, blob.size, "pushing a blob");
         let push = async |_| {
             self.client
-                .push_blob(&self.name, bytes.to_vec(), &digest)
+                .push_blob(&self.oci_reference, bytes.to_vec(), &digest)
                 .await
         };
         self.with_retries("push to", MAX_RETRIES, push).await?;
@@ -219,8 +229,8 @@ impl RegistryClient {
     }
 
     fn reference(&self, tag_or_digest: &str) -> Reference {
-        let registry = self.name.registry().into();
-        let repository = self.name.repository().into();
+        let registry = self.oci_reference.registry().into();
+        let repository = self.oci_reference.repository().into();
         if tag_or_digest.contains(':') {
             Reference::with_digest(registry, repository, tag_or_digest.into())
         } else {
@@ -286,7 +296,7 @@ impl RegistryClient {
             tracing::debug!(repository = %self.repository, digest = %blob.digest, "pulling a blob");
             let bytes = self
                 .client
-                .pull_blob_stream(&self.name, blob.digest.to_string().as_str())
+                .pull_blob_stream(&self.oci_reference, blob.digest.to_string().as_str())
                 .await?;
             let bytes = bytes.inspect_ok(move |bytes| {
                 transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed);

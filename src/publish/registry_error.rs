@@ -1,6 +1,6 @@
-//! Classifies a registry's errors and explains them to the user.
+//! Classifies the errors of an OCI image registry, and explains them to the user.
 //!
-//! No message includes a URL, because an upload's URL may hold a token.
+//! No message includes a URL, because an upload's URL may contain a token.
 
 use oci_client::errors::{OciDistributionError, OciEnvelope, OciErrorCode};
 
@@ -8,7 +8,8 @@ use super::tags::ImageRepository;
 use crate::host::docker::missing_login_reason;
 use crate::model::{Cause, Error, root_cause};
 
-/// Returns an error's HTTP status. Where the client has dropped it, it is inferred from the error.
+/// Returns an error's HTTP status. Where `oci_client` has dropped the status, it is inferred from
+/// the kind of error.
 pub fn http_status(error: &OciDistributionError) -> Option<u16> {
     match error {
         OciDistributionError::AuthenticationFailure(_)
@@ -21,6 +22,7 @@ pub fn http_status(error: &OciDistributionError) -> Option<u16> {
     }
 }
 
+/// Infers an HTTP status from an envelope, which is the JSON list of errors in a response.
 fn envelope_status(envelope: &OciEnvelope) -> u16 {
     match envelope.errors.first().map(|error| &error.code) {
         Some(
@@ -63,6 +65,7 @@ fn reason(error: &OciDistributionError) -> String {
     match (http_status(error), message) {
         (Some(status), Some(message)) => format!("it answered {status}, {message:.300}"),
         (Some(status), None) => format!("it answered {status}"),
+        // reqwest appends " for url (...)" to its messages, and that part is cut off.
         (None, _) => root_cause(error)
             .split(" for url")
             .next()
@@ -71,7 +74,8 @@ fn reason(error: &OciDistributionError) -> String {
     }
 }
 
-/// Turns a registry's error into one with a fix. `action` completes "cannot ... REPOSITORY".
+/// Turns a registry's error into one that tells the user what to do. `action` is the verb for the
+/// message, such as "push to" in "cannot push to REPOSITORY".
 pub fn explain(repository: &ImageRepository, action: &str, error: &OciDistributionError) -> Error {
     let reason = reason(error);
     let host = repository.oci_reference().registry();

@@ -1,4 +1,10 @@
-//! Parses the repository that an image is published to, and expands tag templates.
+//! Parses the repository that an image is published to, and expands tag templates such as
+//! `{cuda}-{os}`.
+//!
+//! A recipe is the user's YAML description of an image. Its lock records the exact versions. A
+//! matrix entry is one of the images that a recipe describes when it lists several versions. A
+//! framework is a library such as PyTorch, and the profile is how much of the CUDA toolkit is
+//! installed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -20,7 +26,7 @@ const VERSION_FIELDS: [&str; 5] = ["cuda", "cudnn", "nccl", "python", "gcc"];
 const TEXT_FIELDS: [&str; 6] = ["os", "arch", "profile", "frameworks", "entry", "date"];
 const MAX_TAG_LENGTH: usize = 128;
 
-static FIELD: LazyLock<Regex> = LazyLock::new(|| {
+static FIELD_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\{(?<name>[a-zA-Z]+)(?<precision>\.major|\.minor)?\}").expect("a literal pattern")
 });
 
@@ -86,7 +92,7 @@ impl FromStr for TagTemplate {
         let mut version_fields = VERSION_FIELDS.map(String::from).to_vec();
         version_fields.extend(Framework::VARIANTS.iter().map(ToString::to_string));
 
-        for field in FIELD.captures_iter(text) {
+        for field in FIELD_PATTERN.captures_iter(text) {
             let name = field["name"].to_lowercase();
             let is_text_field =
                 TEXT_FIELDS.contains(&name.as_str()) && field.name("precision").is_none();
@@ -99,7 +105,8 @@ impl FromStr for TagTemplate {
                 ));
             }
         }
-        if !is_valid_tag(&FIELD.replace_all(text, "x")) {
+        // Each field is replaced by a valid character, so that only the literal text is checked.
+        if !is_valid_tag(&FIELD_PATTERN.replace_all(text, "x")) {
             return Err(
                 "a tag has at most 128 characters: letters, digits, `.`, `-`, `_` and fields \
                  such as {cuda}"
@@ -122,14 +129,14 @@ pub fn expand_tags(templates: &[TagTemplate], recipe: &Recipe, lock: &Lock) -> R
     if templates.is_empty() {
         return Ok(vec![validate(DEFAULT_TEMPLATE, default_tag(recipe, lock))?]);
     }
-    let mut distinct = Vec::new();
+    let mut distinct_tags = Vec::new();
     for template in templates {
         let tag = validate(&template.0, expand(&template.0, recipe, lock))?;
-        if !distinct.contains(&tag) {
-            distinct.push(tag);
+        if !distinct_tags.contains(&tag) {
+            distinct_tags.push(tag);
         }
     }
-    Ok(distinct)
+    Ok(distinct_tags)
 }
 
 fn validate(template: &str, tag: String) -> Result<String> {
@@ -148,23 +155,29 @@ fn default_tag(recipe: &Recipe, lock: &Lock) -> String {
         tag += &format!("-{}", recipe.arch);
     }
 
-    // These are the segments that the tag already states or implies.
-    let implied = format!("cuda{tag}-{}-auto-latest", recipe.arch);
+    // A word of the entry's name is not appended if it matches one of these segments. The tag
+    // starts with a bare CUDA version, so `cuda` is prepended. `auto` and `latest` add nothing to
+    // the exact versions in the tag.
+    let implied_segments = format!("cuda{tag}-{}-auto-latest", recipe.arch);
+    // A word such as `no-nccl` is skipped, because a tag lists only what the image has.
     let entry_words = recipe
         .entry
         .iter()
         .flat_map(|entry| &entry.name_parts)
         .filter(|word| !word.starts_with("no-"));
     for word in entry_words.flat_map(|word| word.split('-')) {
-        if !implied.split('-').any(|segment| implies(segment, word)) {
+        if !implied_segments
+            .split('-')
+            .any(|segment| implies(segment, word))
+        {
             tag += &format!("-{word}");
         }
     }
     tag
 }
 
-/// Returns whether `segment` is `word` or a more exact form of it, as `cuda12.9` is of `cuda12`
-/// and `torch2.9` is of `torch`.
+/// Returns whether `segment` equals `word` or is a more exact form of it. For example, `cuda12.9`
+/// implies `cuda12`, and `torch2.9` implies `torch`.
 fn implies(segment: &str, word: &str) -> bool {
     match segment.strip_prefix(word) {
         None => false,
@@ -180,25 +193,25 @@ fn expand(template: &str, recipe: &Recipe, lock: &Lock) -> String {
         let value = values
             .get(&field["name"].to_lowercase())
             .map_or("", String::as_str);
-        let components = match field.name("precision").map(|precision| precision.as_str()) {
+        let component_count = match field.name("precision").map(|precision| precision.as_str()) {
             None => usize::MAX,
             Some(".major") => 1,
             Some(_) => 2,
         };
         value
             .split('.')
-            .take(components)
+            .take(component_count)
             .collect::<Vec<_>>()
             .join(".")
     };
 
     let mut segments = Vec::new();
     for segment in template.split('-') {
-        if FIELD
+        if FIELD_PATTERN
             .captures_iter(segment)
             .all(|field| !value_of(&field).is_empty())
         {
-            segments.push(FIELD.replace_all(segment, &value_of));
+            segments.push(FIELD_PATTERN.replace_all(segment, &value_of));
         }
     }
     segments.join("-")
@@ -243,10 +256,13 @@ mod tests {
 
     use super::*;
 
-    fn expand_for_fixture(templates: &[&str], set: &[&str]) -> Result<Vec<String>> {
+    fn expand_for_fixture(templates: &[&str], overrides: &[&str]) -> Result<Vec<String>> {
         let path = Path::new("tests/fixtures/formats/lock-1/cudabox.yaml");
-        let recipe =
-            Recipe::load(path, &Vec::from_iter(set.iter().map(ToString::to_string))).unwrap();
+        let recipe = Recipe::load(
+            path,
+            &Vec::from_iter(overrides.iter().map(ToString::to_string)),
+        )
+        .unwrap();
         let templates: Vec<_> = templates.iter().map(|text| text.parse().unwrap()).collect();
         expand_tags(
             &templates,
@@ -256,7 +272,7 @@ mod tests {
     }
 
     #[test]
-    fn tags_say_what_is_inside() {
+    fn tags_expand_to_the_locked_versions() {
         assert_eq!(
             expand_for_fixture(&[], &["frameworks=", "cuda.profile=devel"]).unwrap(),
             ["12.9.1-cudnn9-devel-ubuntu24.04"]
@@ -291,7 +307,7 @@ mod tests {
     }
 
     #[test]
-    fn mistakes_are_refused() {
+    fn invalid_templates_and_repositories_are_refused() {
         for text in [
             "",
             "{cudaa}",

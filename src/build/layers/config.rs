@@ -1,4 +1,7 @@
-//! Writes an image's configuration. Nothing in it depends on the machine or the date of the build.
+//! Writes an OCI image configuration. Nothing in it depends on the machine or the date of the
+//! build.
+//!
+//! A recipe is the user's YAML description of an image. The base is the image that it builds on.
 
 use std::time::Duration;
 
@@ -13,28 +16,28 @@ use crate::recipe::{EnvSegment, EnvValue, ImageSettings};
 /// The `PATH` that Docker gives a container whose image sets none.
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Returns the base's `NAME=value` lines after setting `variables` one after the other.
+/// Returns the base's environment as `NAME=value` lines, with `variables` set in order. A value may
+/// refer to earlier variables, and an unset one expands to nothing.
 pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<String> {
     let mut lines = base.env.clone().unwrap_or_default();
-    let find_variable = |lines: &[String], name: &str| {
+    let position_of = |lines: &[String], name: &str| {
         lines
             .iter()
             .position(|line| line.split('=').next() == Some(name))
     };
-    if find_variable(&lines, "PATH").is_none() {
+    if position_of(&lines, "PATH").is_none() {
         lines.push(DEFAULT_PATH.into());
     }
     for (name, value) in variables {
         let expand = |segment: &EnvSegment| match segment {
             EnvSegment::Text(text) => text.clone(),
             EnvSegment::Variable(name) => {
-                let line =
-                    find_variable(&lines, name).and_then(|index| lines[index].split_once('='));
+                let line = position_of(&lines, name).and_then(|index| lines[index].split_once('='));
                 line.unwrap_or_default().1.to_owned()
             }
         };
         let line = format!("{name}={}", value.0.iter().map(expand).collect::<String>());
-        match find_variable(&lines, name) {
+        match position_of(&lines, name) {
             Some(index) => lines[index] = line,
             None => lines.push(line),
         }
@@ -43,25 +46,29 @@ pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<
 }
 
 /// Applies the recipe's `image` settings, as `WORKDIR`, `USER`, `CMD` and the like would.
-pub fn apply(image: &ImageSettings, image_config: &mut ImageConfig) {
-    image_config.working_dir = image.workdir.clone().or(image_config.working_dir.take());
-    image_config.user = image
+pub fn apply_image_settings(settings: &ImageSettings, image_config: &mut ImageConfig) {
+    image_config.working_dir = settings.workdir.clone().or(image_config.working_dir.take());
+    image_config.user = settings
         .user
         .as_ref()
         .map(ToString::to_string)
         .or(image_config.user.take());
     // The base's command was meant for the base's entrypoint, so a new entrypoint clears it.
-    if image.entrypoint.is_some() {
+    if settings.entrypoint.is_some() {
         image_config.cmd = None;
     }
-    image_config.cmd = image.cmd.clone().or(image_config.cmd.take());
-    image_config.entrypoint = image.entrypoint.clone().or(image_config.entrypoint.take());
+    image_config.cmd = settings.cmd.clone().or(image_config.cmd.take());
+    image_config.entrypoint = settings
+        .entrypoint
+        .clone()
+        .or(image_config.entrypoint.take());
     image_config
         .exposed_ports
         .get_or_insert_default()
-        .extend(image.expose.iter().cloned());
-    if let Some(check) = &image.healthcheck {
-        let kind = if check.command.is_empty() {
+        .extend(settings.expose.iter().cloned());
+    if let Some(check) = &settings.healthcheck {
+        // `NONE` is how Docker disables a health check that the base defines.
+        let test_type = if check.command.is_empty() {
             "NONE"
         } else {
             "CMD"
@@ -69,7 +76,7 @@ pub fn apply(image: &ImageSettings, image_config: &mut ImageConfig) {
         let nanoseconds = |time: Option<Duration>| time.map(|time| time.as_nanos() as i64);
         image_config.healthcheck = Some(HealthConfig {
             test: Some(
-                [kind.to_owned()]
+                [test_type.to_owned()]
                     .into_iter()
                     .chain(check.command.clone())
                     .collect(),
@@ -96,9 +103,9 @@ pub fn json(
         ..image_config.clone()
     });
     // Docker hosts differ in whether they report an unset key as absent or as empty.
-    let unset = [Value::Null, json!(""), json!([]), json!({})];
+    let empty_values = [Value::Null, json!(""), json!([]), json!({})];
     if let Some(keys) = image_config.as_object_mut() {
-        keys.retain(|_, value| !unset.contains(value));
+        keys.retain(|_, value| !empty_values.contains(value));
     }
     let history: Vec<_> = layers
         .iter()

@@ -1,8 +1,9 @@
 //! Checks whether package layers conflict with the image below them, and adds the commands that
 //! complete their installation.
 //!
-//! A package's layer is made without knowing the image that it will be put on, so that images can
-//! share it.
+//! A package layer, or payload, contains files that were unpacked from debs or wheels without dpkg
+//! or pip. It is made without knowing the image that it will be put on, so that images can share
+//! it. `below` is always the file listing of that image.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Read};
@@ -30,7 +31,7 @@ fn payloads(unpacked: &[Arc<UnpackOutput>]) -> impl Iterator<Item = &PackageLaye
 }
 
 /// Returns the positions of the packages whose layer satisfies `predicate`.
-fn positions(
+fn positions_where(
     unpacked: &[Arc<UnpackOutput>],
     predicate: impl Fn(&PackageLayer) -> bool,
 ) -> Vec<usize> {
@@ -39,8 +40,8 @@ fn positions(
         .collect()
 }
 
-/// Returns whether a folder of the layer would hide something else, such as a symlink that dpkg or
-/// pip would have followed.
+/// Returns whether the layer has a folder where the image has a file or a symlink. The layer would
+/// replace that symlink, whereas dpkg or pip would have followed it.
 fn hides_non_folder(payload: &PackageLayer, below: &FileTree) -> bool {
     payload
         .folders
@@ -58,7 +59,7 @@ pub fn conflicting_debs(debs: &[Arc<UnpackOutput>], below: &FileTree) -> Vec<usi
     {
         *path_counts.entry(path).or_default() += 1;
     }
-    positions(debs, |payload| {
+    positions_where(debs, |payload| {
         hides_non_folder(payload, below)
             || payload
                 .folders
@@ -88,7 +89,7 @@ impl DpkgOverrides {
 
     /// Returns the positions of the debs whose layer has one of these paths.
     pub fn affected_debs(&self, debs: &[Arc<UnpackOutput>]) -> Vec<usize> {
-        positions(debs, |payload| {
+        positions_where(debs, |payload| {
             payload.files.iter().any(|file| self.0.contains(file))
         })
     }
@@ -96,12 +97,13 @@ impl DpkgOverrides {
 
 /// Configures dpkg, for this script only, to skip the files that are already in the debs' layers.
 pub fn exclude_unpacked_files(script: &mut TaskScript, debs: &[Arc<UnpackOutput>]) {
-    let skipped = payloads(debs)
+    let exclude_rules = payloads(debs)
         .flat_map(|payload| &payload.files)
         .map(|file| format!("path-exclude=/{file}\n"));
+    // `force-unsafe-io` stops dpkg from syncing each file to disk.
     let text = ["force-unsafe-io\n".to_owned()]
         .into_iter()
-        .chain(skipped)
+        .chain(exclude_rules)
         .collect();
     script.inputs.push(ContextInput {
         path: "orders".into(),
@@ -117,8 +119,8 @@ pub fn exclude_unpacked_files(script: &mut TaskScript, debs: &[Arc<UnpackOutput>
     script.commands.push(format!("rm {DPKG_CONFIG_FILE}"));
 }
 
-/// Prepends commands that restore the owner and mode of existing folders. A layer replaces them,
-/// whereas dpkg and pip would have left them alone.
+/// Prepends commands that restore the owner and mode of existing folders. A layer overwrites that
+/// metadata, whereas dpkg and pip would have kept it.
 pub fn restore_folder_access(
     script: &mut TaskScript,
     unpacked: &[Arc<UnpackOutput>],
@@ -151,10 +153,11 @@ pub fn restore_folder_access(
     script.commands.splice(..0, commands);
 }
 
-/// Returns whether the environment already has one of the group's projects. Only pip knows how to
-/// remove the old files.
+/// Returns whether the image's virtual environment already has one of the group's projects. Only
+/// pip knows how to remove the old files.
 pub fn is_any_installed(below: &FileTree, group: &WheelGroup) -> bool {
-    let project = |path: &[u8]| {
+    // An installed project has a `NAME-VERSION.dist-info` or `.egg-info` entry in site-packages.
+    let project_of_metadata = |path: &[u8]| {
         let name = str::from_utf8(path)
             .ok()
             .filter(|name| !name.contains('/') && name.ends_with("-info"))?;
@@ -162,7 +165,7 @@ pub fn is_any_installed(below: &FileTree, group: &WheelGroup) -> bool {
     };
     below
         .descendants(&group.site_packages())
-        .filter_map(project)
+        .filter_map(project_of_metadata)
         .any(|name| group.wheels.iter().any(|wheel| wheel.project == name))
 }
 

@@ -3,6 +3,8 @@
 //!
 //! dpkg installs the stripped deb with `path-exclude` rules for those files. It still records them,
 //! runs every script and trigger in its usual order, and finds the files already in place.
+//!
+//! The layer depends only on the deb, so images can share it. `Store` is cudabox's cache on disk.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, BufRead, BufWriter, Read, Seek, Write};
@@ -18,11 +20,11 @@ use crate::host::store::{BlobWriter, Store};
 use crate::model::{Blob, Result, SafeName};
 use crate::plan::layers::is_static_library;
 
-/// The size from which a file goes into the layer. dpkg tests every file against every
+/// The minimum size of a file that goes into the layer. dpkg tests every file against every
 /// `path-exclude` rule, so small files are not worth a rule.
 const LARGE_FILE_BYTES: u64 = 256 << 10;
 /// The folders of `/usr/share` that slim base images tell dpkg to leave out.
-const OFTEN_EXCLUDED: [&str; 6] = ["doc", "groff", "info", "lintian", "locale", "man"];
+const OFTEN_EXCLUDED_FOLDERS: [&str; 6] = ["doc", "groff", "info", "lintian", "locale", "man"];
 
 /// A deb to unpack.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -33,6 +35,7 @@ pub struct DebInput {
     pub split: Option<SplitOptions>,
 }
 
+/// The settings for a deb that is split.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct SplitOptions {
     /// Whether static libraries keep their content. If not, they are emptied.
@@ -83,13 +86,15 @@ struct DebSplitter {
     /// The checksums being computed for a package that ships none. dpkg would compute them itself,
     /// but it does not see the large files.
     md5sums: Option<Md5Sums>,
+    /// The package's configuration files, which dpkg must install itself.
     conffiles: HashSet<String>,
     /// The modes of the package's folders that root owns.
-    root_folders: HashMap<TarPath, u32>,
+    root_owned_folders: HashMap<TarPath, u32>,
     /// The folders that have been written to the layer, and their modes.
     folders: BTreeMap<String, u32>,
     /// The files that have been written to the layer.
     files: Vec<String>,
+    /// The paths that are left to dpkg, apart from folders.
     other_paths: Vec<String>,
 }
 
@@ -147,6 +152,7 @@ impl DebSplitter {
         out: &mut dyn Write,
     ) -> io::Result<()> {
         if entry.path == b"md5sums" {
+            // The package ships its own checksums, so none need to be computed.
             self.md5sums = None;
         }
         if entry.path != b"conffiles" {
@@ -168,8 +174,11 @@ impl DebSplitter {
         stripped: &mut dyn Write,
     ) -> io::Result<()> {
         let path = String::from_utf8_lossy(&entry.path).into_owned();
-        let drops_static = self.split.is_some_and(|split| !split.keeps_static);
-        if drops_static && entry.kind().is_file() && is_static_library(&format!("/{path}")) {
+        let empties_static_libraries = self.split.is_some_and(|split| !split.keeps_static);
+        if empties_static_libraries
+            && entry.kind().is_file()
+            && is_static_library(&format!("/{path}"))
+        {
             entry.header.set_size(0);
             return write_for_dpkg(entry, data, stripped);
         }
@@ -179,7 +188,7 @@ impl DebSplitter {
         };
         if self.belongs_in_layer(&entry, &path) {
             for folder in tar_entries::ancestors(&entry.path) {
-                let mode = self.root_folders[folder];
+                let mode = self.root_owned_folders[folder];
                 if self
                     .folders
                     .insert(String::from_utf8_lossy(folder).into(), mode)
@@ -199,7 +208,7 @@ impl DebSplitter {
             if !entry.kind().is_dir() {
                 self.other_paths.push(path);
             } else if is_owned_by_root(&entry) {
-                self.root_folders
+                self.root_owned_folders
                     .insert(entry.path.clone(), entry.header.mode()?);
             }
             write_for_dpkg(entry.clone(), &mut data, stripped)?;
@@ -221,11 +230,15 @@ impl DebSplitter {
             _ => false,
         };
         let is_often_excluded = || {
-            path.strip_prefix("usr/share/")
-                .is_some_and(|rest| OFTEN_EXCLUDED.iter().any(|folder| rest.starts_with(folder)))
+            path.strip_prefix("usr/share/").is_some_and(|rest| {
+                OFTEN_EXCLUDED_FOLDERS
+                    .iter()
+                    .any(|folder| rest.starts_with(folder))
+            })
         };
         let has_root_owned_parents = || {
-            tar_entries::ancestors(&entry.path).all(|folder| self.root_folders.contains_key(folder))
+            tar_entries::ancestors(&entry.path)
+                .all(|folder| self.root_owned_folders.contains_key(folder))
         };
         self.split.is_some()
             && is_large
@@ -287,16 +300,16 @@ fn is_owned_by_root(TarEntry { header, .. }: &TarEntry) -> bool {
 
 /// Writes an entry with the `./` prefix that dpkg expects of paths.
 fn write_for_dpkg(mut entry: TarEntry, data: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
-    let with_dot = |path: &[u8]| {
+    let with_dot_prefix = |path: &[u8]| {
         if path.is_empty() {
             b".".to_vec()
         } else {
             [b"./", path].concat()
         }
     };
-    entry.path = with_dot(&entry.path);
+    entry.path = with_dot_prefix(&entry.path);
     if entry.is_hard_link() {
-        entry.link = with_dot(&entry.link);
+        entry.link = with_dot_prefix(&entry.link);
     }
     entry.write(out, data)
 }

@@ -1,4 +1,5 @@
-//! Generates the launcher scripts for a wheel's console and GUI entry points.
+//! Generates the launchers for a Python wheel's console and GUI entry points. A launcher is the
+//! small script, such as `bin/pytest`, that imports a function and calls it.
 
 use std::io;
 
@@ -19,34 +20,36 @@ pub fn launchers(entry_points: &str) -> io::Result<Vec<(String, String)>> {
             let section = line.trim_matches(['[', ']', ' ']);
             is_script_section = matches!(section, "console_scripts" | "gui_scripts");
         } else if is_script_section {
-            launchers.push(launcher(line)?);
+            launchers.push(parse_launcher(line)?);
         }
     }
     Ok(launchers)
 }
 
 /// Returns the launcher for a line of the form `name = module:function [extras]`.
-fn launcher(line: &str) -> io::Result<(String, String)> {
-    let invalid = || io::Error::other(format!("`{line}` is not an entry point"));
-    let (name, target) = line.split_once('=').ok_or_else(invalid)?;
+fn parse_launcher(line: &str) -> io::Result<(String, String)> {
+    let invalid_line = || io::Error::other(format!("`{line}` is not an entry point"));
+    let (name, target) = line.split_once('=').ok_or_else(invalid_line)?;
     let without_extras = target.split('[').next().unwrap_or_default();
-    let (module, function) = without_extras.split_once(':').ok_or_else(invalid)?;
+    let (module, function) = without_extras.split_once(':').ok_or_else(invalid_line)?;
     let [name, module, function] = [name, module, function].map(str::trim);
 
+    // The name becomes a path under `bin/`, and must not lead out of that folder.
     let is_safe_name =
         tar_entries::normalize_path(name.as_bytes())? == name.as_bytes() && !name.is_empty();
     if !is_safe_name || !is_dotted_name(module) || !is_dotted_name(function) {
-        return Err(invalid());
+        return Err(invalid_line());
     }
 
-    let imported = function.split('.').next().unwrap_or_default();
+    let imported_name = function.split('.').next().unwrap_or_default();
     let text = format!(
-        "#!{INTERPRETER}\nimport sys\nfrom {module} import {imported}\n\n\
+        "#!{INTERPRETER}\nimport sys\nfrom {module} import {imported_name}\n\n\
          if __name__ == \"__main__\":\n    sys.exit({function}())\n"
     );
     Ok((name.to_owned(), text))
 }
 
+/// Returns whether `text` looks like a Python name such as `package.module`.
 fn is_dotted_name(text: &str) -> bool {
     !text.is_empty()
         && text

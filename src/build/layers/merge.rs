@@ -1,4 +1,8 @@
-//! Merges neighbouring layers into one, for an image that would have more than Docker allows.
+//! Merges neighbouring image layers into one, for an image that would have more layers than Docker
+//! allows.
+//!
+//! A whiteout is a `.wh.NAME` entry, which deletes `NAME` from the layers below. `Store` is
+//! cudabox's cache on disk, and a `Blob` is the hash and size of a file.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -12,8 +16,9 @@ use crate::formats::tar_entries::{self, TarEntry, TarPath, WHITEOUT};
 use crate::host::store::Store;
 use crate::model::{Blob, CacheKey, Result};
 
-/// The name of the marker file that hides everything that lower layers have in its folder.
-const OPAQUE: &[u8] = b".wh..wh..opq";
+/// The name of the marker file that makes its folder opaque. An opaque folder hides whatever lower
+/// layers have in that folder.
+const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 
 /// Returns one layer with the same effect as `layers`, which are given lowest first.
 pub fn merge_layers(store: &Store, layers: &[Blob]) -> Result<Blob> {
@@ -53,7 +58,7 @@ enum MergedEntry {
 struct MergedTree {
     entries: BTreeMap<TarPath, MergedEntry>,
     /// The folders that must hide the contents that lower layers have at the same path.
-    opaque: Vec<TarPath>,
+    opaque_folders: Vec<TarPath>,
 }
 
 impl MergedTree {
@@ -67,7 +72,7 @@ impl MergedTree {
         for path in Vec::from_iter(descendants.cloned()) {
             self.entries.remove(&path);
         }
-        self.opaque
+        self.opaque_folders
             .retain(|folder| folder != path && !folder.starts_with(&start));
     }
 
@@ -76,10 +81,10 @@ impl MergedTree {
         let path = entry.path.clone();
         let name = tar_entries::file_name(&path);
         let folder = &path[..path.len() - name.len()];
-        if name == OPAQUE {
+        if name == OPAQUE_MARKER {
             let folder = folder.strip_suffix(b"/").unwrap_or_default();
             self.remove_descendants(folder);
-            self.opaque.push(folder.into());
+            self.opaque_folders.push(folder.into());
         } else if let Some(name) = name.strip_prefix(WHITEOUT) {
             let removed = [folder, name].concat();
             self.remove_descendants(&removed);
@@ -88,13 +93,14 @@ impl MergedTree {
             let earlier = self
                 .entries
                 .insert(path.clone(), MergedEntry::Present(layer, entry.into()));
+            // If this path was deleted or was a file in between, its old contents must stay hidden.
             let replaces_non_folder = match earlier {
                 Some(MergedEntry::Present(_, earlier)) => !earlier.kind().is_dir(),
                 Some(MergedEntry::Removed) => true,
                 None => false,
             };
             if replaces_non_folder {
-                self.opaque.push(path);
+                self.opaque_folders.push(path);
             }
         } else {
             let merged_entry = if entry.is_hard_link() {
@@ -118,8 +124,9 @@ fn write_merged(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Res
         tar_entries::for_each_layer_entry(layer, |entry, _| tree.add(position, entry))?;
     }
 
-    // The first path that refers to some data holds it, and the others become hard links to it.
-    let mut first_paths = HashMap::new();
+    // Hard-linked paths share their data. The first such path is written with the data, and the
+    // others as hard links to that path.
+    let mut paths_by_data = HashMap::new();
     for (path, merged_entry) in tree.entries {
         let MergedEntry::Present(layer, mut entry) = merged_entry else {
             TarEntry::whiteout(&path).write(out, io::empty())?;
@@ -127,18 +134,19 @@ fn write_merged(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Res
         };
         entry.header.set_mtime(entry.modified);
         entry.path = path.clone();
-        let first = first_paths
+        let first_path = paths_by_data
             .entry((layer, entry.offset))
             .or_insert_with(|| path.clone());
-        if *first != path {
-            entry.link = first.clone();
+        if *first_path != path {
+            entry.link = first_path.clone();
             entry.header.set_entry_type(EntryType::Link);
             entry.header.set_size(0);
         }
         layers[layer].seek(SeekFrom::Start(entry.offset))?;
         entry.write(out, &mut layers[layer])?;
-        if tree.opaque.contains(&path) {
-            TarEntry::file([&path[..], b"/", OPAQUE].concat(), 0, false).write(out, io::empty())?;
+        if tree.opaque_folders.contains(&path) {
+            TarEntry::file([&path[..], b"/", OPAQUE_MARKER].concat(), 0, false)
+                .write(out, io::empty())?;
         }
     }
     tar_entries::write_end(out)
@@ -162,7 +170,7 @@ mod tests {
         tar_entries::for_each_layer_entry(&mut &layer[..], |entry, data| {
             let name = tar_entries::file_name(&entry.path);
             let folder = &entry.path[..entry.path.len() - name.len()];
-            if name == OPAQUE {
+            if name == OPAQUE_MARKER {
                 clear(files, &folder[..folder.len() - 1]);
             } else if let Some(name) = name.strip_prefix(WHITEOUT) {
                 files.remove(&[folder, name].concat());

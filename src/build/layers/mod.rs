@@ -4,6 +4,11 @@
 //! Most of an image is wheels and the large files of a few debs. Those are unpacked on this
 //! machine, in parallel and while others are still downloading. Everything else is left to the real
 //! apt and dpkg, in a container whose changes become layers.
+//!
+//! A plan lists the layers and steps of one image. A step is one of the user's own instructions,
+//! such as `run` or `copy`. A task is one unit of a build, such as installing a group of packages,
+//! whose layers are cached together. The stack is the layers built so far. The lock is the file
+//! that pins the image's packages, and has a date. A key is a hash of inputs.
 
 mod config;
 mod conflicts;
@@ -45,9 +50,11 @@ use unpack::Unpacker;
 
 /// The version of the layer format, which is part of every cache key. Raise it whenever the same
 /// inputs would produce different bytes.
+// RENAME: LAYER_FORMAT_VERSION
 pub const LAYOUT: u32 = 2;
 
-/// Builds the requested image. If `parent` is given, it is used in place of the plan's base.
+/// Builds the requested image. If `parent` is given, it replaces the plan's base. The Dockerfile
+/// builder passes an image in which it has already installed the packages.
 pub(super) async fn build(
     request: &BuildRequest<'_>,
     parent: Option<DockerImage>,
@@ -84,28 +91,31 @@ pub(super) async fn build(
         costs.record(&title, base.size, true);
     }
 
-    let mut remaining = &tasks[..];
-    while let [task, later_tasks @ ..] = remaining
+    let mut remaining_tasks = &tasks[..];
+    // The leading tasks that are cached need no downloads, so they are applied first.
+    while let [task, later_tasks @ ..] = remaining_tasks
         && let Some(output) = stack.cached_output(task)
     {
         costs.record(task.display_title(), output.size(), true);
         stack.push(task, &output);
-        remaining = later_tasks;
+        remaining_tasks = later_tasks;
     }
 
     // A missing secret is reported before anything is built.
     Secrets::read(
         &request.options.secrets,
-        remaining.iter().flat_map(Task::secrets),
+        remaining_tasks.iter().flat_map(Task::secrets),
     )?;
-    let mut unpacker = start_downloads(request, remaining, base.as_ref()).await?;
-    let fetching = unpacker.fetching.clone();
-    let loads: Vec<_> = remaining
+    let mut unpacker = start_downloads(request, remaining_tasks, base.as_ref()).await?;
+    let downloads_in_progress = unpacker.downloads_in_progress.clone();
+    let pending_loads: Vec<_> = remaining_tasks
         .iter()
-        .map(|task| PendingLoad::begin(context, unpacker.layers(task.early_unpacks())))
+        .map(|task| {
+            PendingLoad::begin(context, unpacker.start_all(task.packages_to_unpack_early()))
+        })
         .collect();
     let run_tasks = async {
-        for (task, load) in remaining.iter().zip(loads) {
+        for (task, load) in remaining_tasks.iter().zip(pending_loads) {
             let cached = stack.cached_output(task);
             let was_cached = cached.is_some();
             let output = match cached {
@@ -129,7 +139,7 @@ pub(super) async fn build(
         Ok(())
     };
     // A failed download stops the build at once, rather than when a task needs the file.
-    tokio::try_join!(run_tasks, fetching.wait_for_all())?;
+    tokio::try_join!(run_tasks, downloads_in_progress.wait_for_all())?;
 
     let image = stack.finish(key).await?;
     if let Some(order_key) = order_key {
@@ -194,8 +204,8 @@ async fn image_key(
     ))
 }
 
-/// Returns a hash of the mtime order of the files in copied folders, or `None` if no `run` step
-/// follows such a copy.
+/// Returns a hash of the order that the files in copied folders have when sorted by mtime. Tools
+/// such as make depend on that order. Returns `None` if no `run` step follows such a copy.
 fn copied_file_order(plan: &ImagePlan) -> Result<Option<CacheKey>> {
     let last_run = plan
         .steps
@@ -220,8 +230,9 @@ fn has_file_order(context: &Context, image: &DockerImage, key: CacheKey) -> bool
     is_same
 }
 
-/// Gives each step a time window that is later than every file of the base, because the base may
-/// hold an earlier build's output from the same sources.
+/// Assigns each step a time window, which is the range of mtimes that its files may have. Every
+/// window is later than the base's files, because the base may contain an earlier build's output
+/// from the same sources.
 async fn assign_time_windows(
     request: &BuildRequest<'_>,
     tasks: &mut [Task],
@@ -229,20 +240,20 @@ async fn assign_time_windows(
 ) -> Result<()> {
     let BuildRequest { context, plan, .. } = *request;
     let lock_time = plan.created.as_second().unsigned_abs();
-    let start = match base {
+    let base_time = match base {
         Some(base) if !plan.steps.is_empty() => {
             EPOCH.max(newest_base_mtime(context, base, lock_time).await?)
         }
         _ => EPOCH,
     };
 
-    let counts: Vec<_> = tasks
+    let mtime_counts: Vec<_> = tasks
         .iter()
         .flat_map(|task| &task.origin)
         .map(FileOrigin::distinct_times)
         .collect();
     let steps = tasks.iter_mut().filter(|task| task.origin.is_some());
-    for (task, window) in steps.zip(time_windows(start, lock_time, &counts)) {
+    for (task, window) in steps.zip(time_windows(base_time, lock_time, &mtime_counts)) {
         task.window = Some(window);
     }
     Ok(())

@@ -1,8 +1,12 @@
-//! Decides the mtimes of the files that the recipe's steps write.
+//! Decides the mtimes of the files that steps write. A step is one of the user's own instructions,
+//! such as `run` or `copy`.
 //!
-//! Each file has two mtimes. The stored mtime is in its layer and depends only on the base, the
-//! lock and the step, so that every clone of a project gives the same layers. The visible mtime is
-//! the one that a `run` step sees, and keeps the files in the order in which they were written.
+//! Each file has two mtimes. The stored mtime is in its layer. It depends only on the base image,
+//! the lock file and the step, so that every git clone of a project produces the same layers. The
+//! visible mtime is the one that a `run` step sees. It keeps the files in the order in which they
+//! were written, which tools such as make rely on.
+//!
+//! Both lie in the step's time window, a range of seconds that no other step uses.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,7 +22,7 @@ use crate::model::Sha256;
 
 /// How many of a script's newest files keep their order. Older files share one mtime.
 const MAX_ORDERED_FILES: usize = 256;
-/// The total size of a script's newest files that keep their order.
+/// The limit on the total size of the files that keep their order.
 const MAX_ORDERED_BYTES: u64 = 32 << 20;
 /// The length of a `.pyc` header, up to the end of the source's mtime.
 pub const BYTECODE_HEADER_BYTES: u64 = 12;
@@ -35,9 +39,10 @@ pub struct MtimeChanges {
 enum VisibleMtime {
     /// The mtime in the file's layer.
     AsStored,
-    /// The mtime of the copy's entry at this position, which depends on the current clone.
+    /// The file was copied from this machine, and has this position among the copied entries. Its
+    /// mtime is computed at each build, because it differs between clones.
     Entry(usize),
-    /// This time since 1970.
+    /// A fixed mtime, measured from 1970.
     At(Duration),
 }
 
@@ -83,6 +88,8 @@ pub struct PythonSourceMtime {
 impl PythonSourceMtime {
     /// Replaces the source's mtime in a `.pyc` header (PEP 552), so that the bytecode stays valid.
     pub fn patch_bytecode(self, header: &mut [u8]) {
+        // The header is a magic number ending in CRLF, four bytes of flags, and the mtime. The
+        // flags are zero if the bytecode is validated by mtime.
         if let [_, _, b'\r', b'\n', 0, 0, 0, 0, time @ ..] = header
             && *time == (self.visible as u32).to_le_bytes()
         {
@@ -94,12 +101,12 @@ impl PythonSourceMtime {
 impl MtimeOverrides {
     /// Returns a hash of the visible mtimes, for use in a cache key.
     pub fn key(&self) -> Sha256 {
-        Sha256::of(self.script())
+        Sha256::of(self.touch_script())
     }
 
     /// Returns `touch` commands that give the files their visible mtimes. The script is bytes,
     /// because paths need not be UTF-8.
-    pub fn script(&self) -> Vec<u8> {
+    pub fn touch_script(&self) -> Vec<u8> {
         const FILES_PER_COMMAND: usize = 200;
 
         let mut by_time: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -181,7 +188,7 @@ impl MtimeOverrides {
         match origin {
             FileOrigin::Copy(_) => {
                 for (path, file) in &files {
-                    let position = inputs::position(file.modified);
+                    let position = inputs::position_from_mtime(file.modified);
                     visible.insert(
                         *path,
                         position.map_or(VisibleMtime::AsStored, VisibleMtime::Entry),
@@ -248,11 +255,12 @@ fn visible_script_mtimes<'a>(
     window: TimeWindow,
 ) -> HashMap<&'a TarPath, VisibleMtime> {
     // `mv` and `cp -p` keep the mtime that an earlier step gave a file.
-    let earlier_steps = Duration::from_secs(window.base_time + 1)..Duration::from_secs(window.time);
+    let earlier_steps_mtimes =
+        Duration::from_secs(window.base_time + 1)..Duration::from_secs(window.time);
     let mut visible = HashMap::new();
     let mut new_files = Vec::new();
     for &(path, file) in files {
-        if earlier_steps.contains(&file.modified) {
+        if earlier_steps_mtimes.contains(&file.modified) {
             visible.insert(path, VisibleMtime::At(file.modified));
         } else {
             new_files.push((path, file));

@@ -2,6 +2,11 @@
 //!
 //! Each task first tries layers that were unpacked on this machine, and falls back to dpkg or pip
 //! where those layers would conflict with the image.
+//!
+//! A task is one unit of a build, such as installing a group of packages, whose layers are cached
+//! together. The stack is the layers built so far. A stripped deb is a copy of a deb in which the
+//! large files are empty, because they are in a layer of their own. `below` is the file listing of
+//! the image before the task.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
@@ -39,7 +44,7 @@ impl TaskRunner<'_, '_> {
         let script = with_stripped_debs(&self.task.script, debs, &unpacked);
 
         let store = self.request.context.store.clone();
-        let extracted = run_blocking(move || {
+        let temporary_layer = run_blocking(move || {
             let mut layer = store.writer()?;
             bootstrap::extract_debs(
                 &mut layer,
@@ -53,7 +58,12 @@ impl TaskRunner<'_, '_> {
         .await?;
 
         let mut snapshotter = self
-            .start_container(&[extracted], &script, Some(MOUNT_DIR), NetworkAccess::None)
+            .start_container(
+                &[temporary_layer],
+                &script,
+                Some(MOUNT_DIR),
+                NetworkAccess::None,
+            )
             .await?;
         self.run_script(&snapshotter, &script, NetworkAccess::None)
             .await?;
@@ -66,12 +76,13 @@ impl TaskRunner<'_, '_> {
     pub(super) async fn install_packages(&mut self, mut debs: Vec<DebInput>) -> Result<TaskOutput> {
         let has_large_debs = debs.iter().any(|deb| deb.split.is_some());
         let below = if has_large_debs {
-            self.take_tree().await?
+            self.take_file_tree().await?
         } else {
             FileTree::default()
         };
         self.wait_for_downloads().await?;
 
+        // Each pass either succeeds, or stops splitting the debs that conflict and tries again.
         loop {
             let inputs = debs.iter().cloned().map(UnpackInput::Deb).collect();
             let (unpacked, layers) = self.unpack_and_load(inputs).await?;
@@ -95,13 +106,16 @@ impl TaskRunner<'_, '_> {
                 }
                 if conflicting.is_empty() {
                     result?;
-                    let output = self.commit(snapshotter, LayerSplit::SeparateState).await?;
-                    return Ok(output.on_top_of(layers));
+                    let output = self
+                        .commit(snapshotter, LayerSplit::SeparateEtcAndVar)
+                        .await?;
+                    return Ok(output.with_layers_below(layers));
                 }
                 result.log_error("install packages whose layers conflict with dpkg's overrides");
             }
 
-            // dpkg would have treated these debs' files differently, so it gets the debs whole.
+            // dpkg would have treated these debs' files differently, so it must install them
+            // unsplit.
             for position in conflicting {
                 let deb = &mut debs[position];
                 tracing::debug!(
@@ -119,7 +133,7 @@ impl TaskRunner<'_, '_> {
         mut groups: Vec<WheelGroup>,
         duplicates: Option<&DuplicateLibraries>,
     ) -> Result<TaskOutput> {
-        let below = self.take_tree().await?;
+        let below = self.take_file_tree().await?;
         if !groups
             .iter()
             .any(|group| conflicts::is_any_installed(&below, group))
@@ -139,14 +153,16 @@ impl TaskRunner<'_, '_> {
                 let output = self
                     .run_and_commit(&layers, &script, Some(MOUNT_DIR), NetworkAccess::None)
                     .await?;
-                return Ok(output.on_top_of(layers));
+                return Ok(output.with_layers_below(layers));
             }
         }
         tracing::debug!("installing with pip, because the wheels conflict with the image");
+        // With no debs, this only runs the task's script, which calls pip.
         self.install_packages(Vec::new()).await
     }
 
-    /// Marks each library in the wheels to become a symlink if the image has an identical file.
+    /// Finds the wheels' libraries of which the image has an identical copy, and marks them to be
+    /// installed as symlinks to that copy.
     async fn link_duplicates(
         &mut self,
         groups: &mut [WheelGroup],
@@ -163,7 +179,7 @@ impl TaskRunner<'_, '_> {
         })
         .await?;
 
-        let candidates = |path: &str| -> Vec<String> {
+        let candidate_paths = |path: &str| -> Vec<String> {
             let name = DuplicateLibraries::library_name(path).unwrap_or_default();
             duplicates
                 .folders
@@ -173,7 +189,7 @@ impl TaskRunner<'_, '_> {
         };
         let mut sizes_and_paths = Vec::new();
         for (path, blob) in libraries.iter().flatten() {
-            for candidate in candidates(path) {
+            for candidate in candidate_paths(path) {
                 sizes_and_paths.extend([blob.size.to_string(), candidate]);
             }
         }
@@ -183,7 +199,7 @@ impl TaskRunner<'_, '_> {
         let find_duplicate = |(path, blob): (String, Blob)| {
             let is_identical =
                 |candidate: &String| checksums.contains(&*format!("{}  {candidate}", blob.sha256));
-            let target = candidates(&path).into_iter().find(is_identical)?;
+            let target = candidate_paths(&path).into_iter().find(is_identical)?;
             Some((path, target))
         };
         for (group, libraries) in groups.iter_mut().zip(libraries) {
@@ -192,8 +208,8 @@ impl TaskRunner<'_, '_> {
         Ok(())
     }
 
-    /// Takes alternating sizes and paths, and returns the output of `sha256sum` for each file of
-    /// the image that has the given size.
+    /// Returns the output of `sha256sum` for some of the image's files. `sizes_and_paths`
+    /// alternates a size and a path, and a file is hashed only if it has that size.
     async fn hash_image_files(&mut self, sizes_and_paths: Vec<String>) -> Result<String> {
         let engine = self.request.context.engine().await?;
         let image = self.stack.load_unfinished(&[]).await?;
@@ -224,6 +240,8 @@ impl TaskRunner<'_, '_> {
         let mut unpacked = Vec::new();
         let mut layers = Vec::new();
         for job in jobs {
+            // `unconstrained` keeps tokio's scheduling budget from making a finished job look
+            // pending.
             if !layers.is_empty() && unconstrained(job.clone()).now_or_never().is_none() {
                 self.stack.load_unfinished(&layers).await?;
             }

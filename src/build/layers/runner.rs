@@ -1,4 +1,9 @@
 //! Runs one task and produces its layers. The tasks that install packages are in `packages.rs`.
+//!
+//! A task is one unit of a build, such as installing a group of packages, whose layers are cached
+//! together. A step is one of the user's own instructions, such as `run` or `copy`. The stack is
+//! the layers built so far. The recipe is the user's YAML description of the image. A `volume` is
+//! the folder in the container that receives a script's input files, and is left out of the layers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -29,7 +34,7 @@ pub struct TaskRunner<'a, 'b> {
     pub stack: &'b mut LayerStack<'a>,
     pub unpacker: &'b mut Unpacker,
     pub task: &'b Task,
-    /// The load that is already sending this task's large packages to Docker.
+    /// The `docker load` that is already sending this task's large packages to Docker.
     pub pending_load: Option<PendingLoad>,
     pub spinner: ProgressBar,
 }
@@ -75,8 +80,8 @@ impl<'a> TaskRunner<'a, '_> {
         Ok(output)
     }
 
-    /// Waits until the clock reaches the step's time. On a base that is only seconds old, the
-    /// earlier steps' files may still be dated in the future.
+    /// Waits until the clock reaches the mtime that was assigned to this step's files. On a base
+    /// image that is only seconds old, the earlier steps' files may still be dated in the future.
     async fn wait_for_time_window(&self) {
         /// A longer wait would mean that the clock is wrong.
         const MAX_WAIT: Duration = Duration::from_secs(120);
@@ -147,6 +152,7 @@ impl<'a> TaskRunner<'a, '_> {
             .try_for_each(|(entry, text)| entry.write(&mut layer, text.as_bytes()))
             .and_then(|()| tar_entries::write_end(&mut layer));
         map_unpack_error(result, store, "cudabox's own files")?;
+        // The new layer makes the file listing outdated.
         self.stack.tree = None;
         Ok(TaskOutput {
             layers: vec![layer.finish()?],
@@ -154,10 +160,11 @@ impl<'a> TaskRunner<'a, '_> {
         })
     }
 
-    /// Returns the mode and owner of each folder that already exists. A layer that writes into a
-    /// folder must repeat them.
+    /// Returns the mode and owner of each folder, or `None` for one that does not exist. A layer
+    /// that writes into a folder must repeat that metadata.
     ///
-    /// The result is cached, so that a change to the recorded recipe alone starts no container.
+    /// The result is cached, so that rewriting only the image's copy of the recipe starts no
+    /// container.
     async fn folder_access(&mut self, folders: &[&[u8]]) -> Result<Vec<Option<FileAccess>>> {
         let store = &self.request.context.store;
         let key = CacheKey::new("access to folders", (&folders, self.stack.diff_ids()));
@@ -166,26 +173,27 @@ impl<'a> TaskRunner<'a, '_> {
         if let Some(access) = cached {
             return Ok(access);
         }
-        let tree = self.take_tree().await?;
+        let tree = self.take_file_tree().await?;
         let access: Vec<_> = folders.iter().map(|folder| tree.folder(folder)).collect();
         store.put_record(key, &access)?;
         Ok(access)
     }
 
-    /// Waits for the downloads that the script reads unchanged. Debs are left to the unpacker.
+    /// Waits for the script's input files to be downloaded. Debs are skipped, because the unpacker
+    /// waits for those.
     pub(super) async fn wait_for_downloads(&self) -> Result<()> {
         for input in &self.task.script.inputs {
             if let ContextContent::Cached(blob) = &input.content
                 && !input.path.starts_with("debs/")
             {
-                self.unpacker.fetching.wait_for(blob).await?;
+                self.unpacker.downloads_in_progress.wait_for(blob).await?;
             }
         }
         Ok(())
     }
 
     /// Returns the listing of the stack's files, from the last task or else from a new container.
-    pub(super) async fn take_tree(&mut self) -> Result<FileTree> {
+    pub(super) async fn take_file_tree(&mut self) -> Result<FileTree> {
         if let Some(tree) = self.stack.tree.take() {
             return Ok(tree);
         }
@@ -238,6 +246,7 @@ impl<'a> TaskRunner<'a, '_> {
             }
             _ => script.commands.join(" && ").replace('\n', " "),
         };
+        // A `run` step uses `sh -e` only where the generated Dockerfile would.
         let (folder, is_strict) = match &self.task.kind {
             TaskKind::Run { folder, .. } => (folder.clone(), !is_plain_script(&text)),
             _ => (None, true),

@@ -1,4 +1,8 @@
 //! Starts a container of the layers so far, and turns what a script changed in it into layers.
+//!
+//! A task is one unit of a build, such as installing a group of packages, whose layers are cached
+//! together. A step is one of the user's own instructions, such as `run` or `copy`. A listing
+//! (`FileTree`) is the metadata of every file in a container. A `Blob` is a file's hash and size.
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
@@ -26,7 +30,7 @@ pub struct TaskOutput {
 
 impl TaskOutput {
     /// Inserts other layers of the same task below this output's layers.
-    pub fn on_top_of(self, layers: Vec<Blob>) -> Self {
+    pub fn with_layers_below(self, layers: Vec<Blob>) -> Self {
         Self {
             layers: [layers, self.layers].concat(),
             ..self
@@ -50,6 +54,7 @@ pub struct StepTiming<'a> {
 pub struct Snapshotter<'a> {
     context: &'a Context,
     image: ImageId,
+    /// The folder that receives the script's input files. It is left out of listings and layers.
     volume: Option<&'static str>,
     pub container: BuildContainer<'a>,
     pub before: FileTree,
@@ -61,7 +66,7 @@ pub enum LayerSplit {
     Single,
     /// `/etc` and `/var` get a layer of their own. They hold dpkg's records of all the layers
     /// below, so they change whenever any of those does.
-    SeparateState,
+    SeparateEtcAndVar,
 }
 
 impl<'a> Snapshotter<'a> {
@@ -80,11 +85,11 @@ impl<'a> Snapshotter<'a> {
             .await?
             .start_build_container(&image, volume, network)
             .await?;
-        if let Some(touches) = mtimes
-            .map(MtimeOverrides::script)
+        if let Some(touch_script) = mtimes
+            .map(MtimeOverrides::touch_script)
             .filter(|script| !script.is_empty())
         {
-            container.pipe(touches, "sh -e", |_| Ok(())).await?;
+            container.pipe(touch_script, "sh -e", |_| Ok(())).await?;
         }
         let store = context.store.clone();
         let TaskScript { inputs, hashes, .. } = script.clone();
@@ -133,8 +138,8 @@ impl<'a> Snapshotter<'a> {
         let after = list_files(&self.container, self.volume).await?;
         let mut changes = after.changes_since(&self.before);
         self.confirm_changes(&mut changes).await?;
-        let is_state = |path: &[u8]| {
-            matches!(split, LayerSplit::SeparateState)
+        let is_in_etc_var_layer = |path: &[u8]| {
+            matches!(split, LayerSplit::SeparateEtcAndVar)
                 && matches!(
                     path.split(|byte| *byte == b'/').next(),
                     Some(b"etc" | b"var")
@@ -148,25 +153,31 @@ impl<'a> Snapshotter<'a> {
             }) => mtimes.assign(&changes, &self.before, &after, origin, *window),
             None => Default::default(),
         };
-        let time = timing.map_or(EPOCH, |timing| timing.window.time);
-        let (files, state) = tokio::try_join!(
-            self.write_layer(&changes, |path| !is_state(path), &layer_mtimes, time),
-            self.write_layer(&changes, is_state, &layer_mtimes, time)
+        let default_mtime = timing.map_or(EPOCH, |timing| timing.window.time);
+        let (main_layer, etc_var_layer) = tokio::try_join!(
+            self.write_layer(
+                &changes,
+                |path| !is_in_etc_var_layer(path),
+                &layer_mtimes,
+                default_mtime
+            ),
+            self.write_layer(&changes, is_in_etc_var_layer, &layer_mtimes, default_mtime)
         )?;
         Ok((
             TaskOutput {
-                layers: files.into_iter().chain(state).collect(),
+                layers: main_layer.into_iter().chain(etc_var_layer).collect(),
                 mtime_changes,
             },
             after,
         ))
     }
 
-    /// Decides whether the unconfirmed files changed, by comparing them with a fresh container's.
+    /// Decides whether the unconfirmed files, of which only the ctime changed, really differ. They
+    /// are compared with the same files in a fresh container.
     ///
     /// The listing cannot tell: `find` shows no extended attributes, some storage drivers update
-    /// the ctime of a file that was only opened, and `mv` may bring other bytes of the same size
-    /// and mtime.
+    /// the ctime of a file that was only opened, and `mv` may replace a file with another of the
+    /// same size and mtime.
     async fn confirm_changes(&self, changes: &mut TreeChanges) -> Result<()> {
         if changes.unconfirmed.is_empty() {
             return Ok(());
@@ -185,7 +196,9 @@ impl<'a> Snapshotter<'a> {
         for path in unconfirmed {
             match (old.get(&path), new.get(&path)) {
                 (old, new) if old == new => {}
-                (Some(old), Some(new)) if old.bytes == new.bytes => changes.add_metadata(path),
+                (Some(old), Some(new)) if old.bytes == new.bytes => {
+                    changes.add_metadata_change(path)
+                }
                 _ => {
                     changes.written.insert(path);
                 }
@@ -244,12 +257,13 @@ fn archive_to_layer(
                 .copied()
                 .unwrap_or(default_mtime),
         );
-        let mut head = Vec::new();
+        let mut bytecode_header = Vec::new();
         if let Some(source_mtime) = mtimes.bytecode_sources.get(&entry.path) {
-            data.take(BYTECODE_HEADER_BYTES).read_to_end(&mut head)?;
-            source_mtime.patch_bytecode(&mut head);
+            data.take(BYTECODE_HEADER_BYTES)
+                .read_to_end(&mut bytecode_header)?;
+            source_mtime.patch_bytecode(&mut bytecode_header);
         }
-        entry.write(layer, head.chain(data))
+        entry.write(layer, bytecode_header.chain(data))
     })?;
     for path in removed {
         TarEntry::whiteout(path).write(layer, io::empty())?;
@@ -262,6 +276,7 @@ fn archive_to_layer(
 struct FileFingerprint {
     bytes: Blob,
     attributes: Vec<(String, Vec<u8>)>,
+    /// The major and minor numbers of a device file.
     device: [Option<u32>; 2],
 }
 
@@ -317,7 +332,7 @@ pub async fn newest_mtime(context: &Context, image: &ImageId, latest: u64) -> Re
 
 async fn list_files(container: &BuildContainer<'_>, volume: Option<&str>) -> Result<FileTree> {
     container
-        .pipe(Vec::new(), &FileTree::command(volume), |listing| {
+        .pipe(Vec::new(), &FileTree::list_command(volume), |listing| {
             FileTree::read(BufReader::new(listing)).map_err(container_read_error)
         })
         .await

@@ -1,4 +1,9 @@
-//! Tracks the layers built so far, and the unfinished image that holds them in Docker.
+//! Tracks the stack, which is the layers built so far, and the unfinished image that contains those
+//! layers in Docker.
+//!
+//! A task is one unit of a build, such as installing a group of packages, whose layers are cached
+//! together. A step is one of the user's own instructions, such as `run` or `copy`. A plan lists
+//! the layers and steps of one image. A diff id is the hash of an uncompressed layer.
 
 use std::collections::HashMap;
 
@@ -19,7 +24,7 @@ use crate::model::{Blob, CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result, S
 use crate::plan::ImagePlan;
 
 /// The layer count above which layers are merged. It leaves a few for images built on this one.
-const MAX_UNMERGED: usize = MAX_LAYERS - 5;
+const MAX_LAYERS_BEFORE_MERGING: usize = MAX_LAYERS - 5;
 /// The number of layers that are merged at a time. It is large enough to make room for the next
 /// steps, so that a merged layer is rarely merged again.
 const MERGED_AT_ONCE: usize = 16;
@@ -49,8 +54,8 @@ pub struct LayerStack<'a> {
     unfinished: Option<DockerImage>,
     /// The listing of the files in these layers, if the last task produced one.
     pub tree: Option<FileTree>,
-    /// Finished containers of the unfinished image. Docker removes them while it loads the next
-    /// one.
+    /// The containers that tasks have finished with. Docker removes them while it loads the next
+    /// image.
     pub pending_removals: Vec<Container<'a>>,
 }
 
@@ -61,7 +66,7 @@ impl<'a> LayerStack<'a> {
         base: Option<&DockerImage>,
         tag: &'a ImageRef,
     ) -> Result<Self> {
-        let bootstrapped = || ImageConfig {
+        let config_without_base = || ImageConfig {
             cmd: Some(vec!["bash".into()]),
             ..ImageConfig::default()
         };
@@ -88,7 +93,7 @@ impl<'a> LayerStack<'a> {
             context,
             plan,
             tag,
-            image_config: base.map_or_else(bootstrapped, |base| base.config.clone()),
+            image_config: base.map_or_else(config_without_base, |base| base.config.clone()),
             base: base_layers,
             task_layers: Vec::new(),
             mtimes: MtimeOverrides::default(),
@@ -125,8 +130,8 @@ impl<'a> LayerStack<'a> {
         )
     }
 
-    /// Returns the task's output if it is cached. The caller must then push it, so the file listing
-    /// is discarded as outdated.
+    /// Returns the task's output if it is cached. The caller must then pass the output to
+    /// [`Self::push`]. That makes the file listing outdated, so a cache hit discards the listing.
     pub fn cached_output(&mut self, task: &Task) -> Option<TaskOutput> {
         let store = &self.context.store;
         let key = self.key(task);
@@ -161,10 +166,14 @@ impl<'a> LayerStack<'a> {
         }
     }
 
-    /// Returns the stack's layers with `extra_layers` on top. Whenever there are too many, the
-    /// smallest run of neighbouring layers is merged into one, which takes the last one's title.
+    /// Returns the stack's layers with `extra_layers` on top.
+    ///
+    /// Whenever there are too many, the [`MERGED_AT_ONCE`] neighbouring layers with the smallest
+    /// total size are merged. The merged layer keeps the title of the topmost of them.
     async fn titled_layers(&self, extra_layers: &[Blob]) -> Result<Vec<TitledLayer>> {
-        let capacity = MAX_UNMERGED.saturating_sub(self.base.len()).max(1);
+        let capacity = MAX_LAYERS_BEFORE_MERGING
+            .saturating_sub(self.base.len())
+            .max(1);
         let untitled = extra_layers.iter().map(|layer| (*layer, String::new()));
 
         let mut layers = Vec::new();
@@ -172,14 +181,14 @@ impl<'a> LayerStack<'a> {
             layers.push(layer);
             if layers.len() > capacity {
                 let count = MERGED_AT_ONCE.min(layers.len());
-                let run_size = |start: &usize| {
+                let size_of_range = |start: &usize| {
                     layers[*start..][..count]
                         .iter()
                         .map(|(blob, _)| blob.size)
                         .sum::<u64>()
                 };
                 let start = (0..=layers.len() - count)
-                    .min_by_key(run_size)
+                    .min_by_key(size_of_range)
                     .unwrap_or_default();
                 let blobs: Vec<_> = layers[start..][..count]
                     .iter()
@@ -198,8 +207,8 @@ impl<'a> LayerStack<'a> {
         Ok(self.base.iter().cloned().chain(layers).collect())
     }
 
-    /// Makes the unfinished image hold the stack's layers with `extra_layers` on top, and returns
-    /// its id.
+    /// Loads the stack's layers into Docker as the unfinished image, with `extra_layers` on top.
+    /// Returns the image's id.
     pub async fn load_unfinished(&mut self, extra_layers: &[Blob]) -> Result<ImageId> {
         let titled_layers = self.titled_layers(extra_layers).await?;
         let layers: Vec<_> = titled_layers.iter().map(|layer| layer.diff_id).collect();
@@ -234,7 +243,7 @@ impl<'a> LayerStack<'a> {
             &image_config,
             &task::variables(self.plan),
         ));
-        config::apply(&self.plan.image, &mut image_config);
+        config::apply_image_settings(&self.plan.image, &mut image_config);
         let labels = self
             .plan
             .labels

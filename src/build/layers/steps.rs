@@ -1,4 +1,8 @@
-//! Translates a plan's steps into scripts that do what Docker's instructions would.
+//! Translates steps into shell scripts that do what Docker's instructions would.
+//!
+//! A step is one of the user's own instructions, such as `run` or `copy`. A plan lists the layers
+//! and steps of one image. A task is the unit of a build that runs one script. `StageOutputs`
+//! contains the files that were read from other images.
 
 use super::task::{STEP_MOUNT, TaskKind, TaskScript, variables};
 use crate::model::SafeName;
@@ -19,7 +23,7 @@ pub fn translate(
     step: &PlannedStep,
 ) -> (TaskKind, TaskScript) {
     let source = format!("{STEP_MOUNT}/copy");
-    let input = |path: &str, content| {
+    let single_input = |path: &str, content| {
         vec![ContextInput {
             path: path.into(),
             content,
@@ -47,11 +51,11 @@ pub fn translate(
         }
         PlannedStep::Implied { commands, .. } => (commands.clone(), Vec::new()),
         PlannedStep::Copy { from, to } => {
-            let file = (!from.is_folder).then(|| from.entries[0].0.display().to_string());
-            let commands = copy_commands(&source, file.as_deref(), to);
+            let single_file = (!from.is_folder).then(|| from.entries[0].0.display().to_string());
+            let commands = copy_commands(&source, single_file.as_deref(), to);
             (
                 commands,
-                input("copy", ContextContent::LocalFiles(from.clone())),
+                single_input("copy", ContextContent::LocalFiles(from.clone())),
             )
         }
         PlannedStep::CopyFrom { from, path, to, .. } => {
@@ -62,7 +66,7 @@ pub fn translate(
             let commands = copy_from_commands(&source, files, to);
             (
                 commands,
-                input("copy.tar", ContextContent::Cached(files.archive)),
+                single_input("copy.tar", ContextContent::Cached(files.archive)),
             )
         }
         PlannedStep::Download {
@@ -74,9 +78,13 @@ pub fn translate(
             let name = SafeName::sanitize(&from.file_name());
             let blob = blob.expect("a build has a lock");
             let commands = steps::place_download(&format!("{STEP_MOUNT}/{name}"), to, *executable);
-            (commands, input(name.as_str(), ContextContent::Cached(blob)))
+            (
+                commands,
+                single_input(name.as_str(), ContextContent::Cached(blob)),
+            )
         }
     };
+    // `TaskKind::Copy` covers every other step that needs no network, not only copies.
     let kind = if matches!(step, PlannedStep::CopyFrom { .. }) {
         TaskKind::CopyFrom
     } else {
@@ -101,7 +109,7 @@ fn copy_from_commands(source: &str, files: &ImageFiles, to: &Destination) -> Vec
         metadata = TAR_METADATA_FLAGS
     )
     .commands();
-    // A file that was reached through a symlink takes the symlink's name.
+    // A file that was reached through a symlink is renamed to the symlink's name.
     if let Some((archived_name, name)) = &files.file
         && archived_name != name
     {
@@ -116,10 +124,13 @@ fn copy_from_commands(source: &str, files: &ImageFiles, to: &Destination) -> Vec
     commands
 }
 
-/// Returns commands that behave like Docker's `COPY`. Without `file`, the folder `source` is merged
-/// into `to`. With it, that file of `source` goes into the folder `to` or becomes the file `to`.
+/// Returns commands that behave like Docker's `COPY`.
+///
+/// If `file` is `None`, the contents of the folder `source` are merged into `to`. Otherwise only
+/// `source/file` is copied, either into the folder `to` or to the path `to`.
 fn copy_commands(source: &str, file: Option<&str>, to: &Destination) -> Vec<String> {
     let set_destination = shell!("steps.sh", set_destination, path = shell_quote(&to.path));
+    // `set_destination` sets the shell variable `to`. A single file needs only its parent folder.
     let folder = if file.is_some() { "${to%/*}/" } else { "$to" };
     let create_folder = match to.owner.as_ref().map(steps::chown_argument) {
         None => shell!("steps.sh", create_folder, folder = folder),

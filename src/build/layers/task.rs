@@ -1,5 +1,10 @@
-//! Divides a plan into the layer builder's tasks. A task holds everything that determines its
-//! layers, and its cache key is a hash of that.
+//! Divides a plan, which lists the layers and steps of one image, into tasks. A task is one unit of
+//! the build. It contains everything that determines its layers, and its cache key is a hash of
+//! that.
+//!
+//! A recipe is the user's YAML description of an image. A step is one of the user's own
+//! instructions, such as `run` or `copy`. An asset is a small file that cudabox itself writes into
+//! the image. To bootstrap is to create the base image from debs.
 
 use std::cmp::Reverse;
 
@@ -10,7 +15,7 @@ use super::wheel::WheelGroup;
 use super::{LAYOUT, steps};
 use crate::build::bootstrap;
 use crate::build::inputs::{self, FileHashes};
-use crate::build::ownership::LAST_TITLE;
+use crate::build::ownership::LAST_LAYER_TITLE;
 use crate::formats::deb::Origin;
 use crate::model::{Blob, CacheKey, Ident, Result};
 use crate::plan::dockerfile::{ContextContent, ContextInput, cached};
@@ -48,7 +53,7 @@ pub struct Task {
 pub enum TaskKind {
     /// Creates the base from its packages.
     Bootstrap(Vec<DebInput>),
-    /// Runs a layer's install script, whatever its install method, with these debs.
+    /// Runs a layer's install script, which may call dpkg or any other installer, with these debs.
     Packages(Vec<DebInput>),
     /// Unpacks wheels directly. The task's script installs them with pip instead, and is used when
     /// the environment already has some of these projects.
@@ -92,7 +97,7 @@ impl Task {
         }: TaskSpec,
     ) -> Result<Self> {
         let instructions = (LAYOUT, &kind, &script.commands, &script.variables);
-        let (key, hashes) = inputs::key_and_files(instructions, &script.inputs)?;
+        let (key, hashes) = inputs::key_and_file_hashes(instructions, &script.inputs)?;
         let origin = match (&kind, script.inputs.first().map(|input| &input.content)) {
             (TaskKind::Copy, Some(ContextContent::LocalFiles(copied))) => {
                 let files = copied.entries.iter().zip(copied.modification_times()?).map(
@@ -122,7 +127,7 @@ impl Task {
 
     /// Returns the title to show to the user.
     pub fn display_title(&self) -> &str {
-        if self.title == LAST_TITLE {
+        if self.title == LAST_LAYER_TITLE {
             "The recipe and its lock"
         } else {
             &self.title
@@ -157,11 +162,12 @@ impl Task {
     }
 
     /// Returns the packages that can be unpacked before the layers below exist.
-    pub fn early_unpacks(&self) -> Vec<UnpackInput> {
+    pub fn packages_to_unpack_early(&self) -> Vec<UnpackInput> {
         match &self.kind {
             TaskKind::Bootstrap(debs) | TaskKind::Packages(debs) => {
                 debs.iter().cloned().map(UnpackInput::Deb).collect()
             }
+            // With duplicate libraries, the wheels' layers depend on the files of the image below.
             TaskKind::Wheels(groups, None) => {
                 groups.iter().cloned().map(UnpackInput::Wheels).collect()
             }
@@ -181,7 +187,8 @@ pub fn variables(plan: &ImagePlan) -> EnvAssignments {
         .collect()
 }
 
-/// Returns a plan's tasks, in the order of their layers.
+/// Returns a plan's tasks, in the order of their layers. `outputs` contains the compiled wheels and
+/// the files that were read from other images.
 pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
     let min_large_size = large_package_threshold(plan, outputs);
     let mut specs = Vec::new();
@@ -189,6 +196,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
     if let Some(base) = &plan.bootstrap {
         specs.push(TaskSpec {
             title: bootstrap::title(plan.os),
+            // With a minimum size of `u64::MAX`, none of the base's debs gets its own layer.
             kind: TaskKind::Bootstrap(deb_inputs(plan, &base.debs, u64::MAX)),
             script: TaskScript {
                 commands: bootstrap::commands(),
@@ -205,7 +213,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
             ..TaskScript::default()
         };
         for asset in &layer.spec.assets {
-            script.install(asset);
+            script.add_asset(asset);
         }
         let (commands, inputs) = cached::layer_script(&layer);
         script.commands.extend(commands);
@@ -245,12 +253,12 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
             script,
         });
     }
-    specs.push(files(LAST_TITLE, outputs.records(plan)));
+    specs.push(files(LAST_LAYER_TITLE, outputs.records(plan)));
     specs
 }
 
-/// Returns the size from which a package gets its own layer: [`LARGE_PACKAGE_BYTES`], or more if
-/// that would exceed the [`LAYER_BUDGET`].
+/// Returns the minimum size of a package that gets its own layer. It is [`LARGE_PACKAGE_BYTES`], or
+/// more if the image would otherwise exceed the [`LAYER_BUDGET`].
 fn large_package_threshold(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
     let extensions = outputs.extensions_layer();
     let layers: Vec<_> = plan.layers.iter().chain(&extensions).collect();
@@ -264,10 +272,13 @@ fn large_package_threshold(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
         .flat_map(|layer| &layer.wheels);
     let mut sizes: Vec<_> = debs.chain(wheels.map(|wheel| wheel.blob.size)).collect();
     sizes.sort_by_key(|size| Reverse(*size));
-    let base = plan.base.as_ref().map_or(2, |base| base.layers.len());
-    let spare = LAYER_BUDGET.saturating_sub(base + 2 * layers.len() + plan.steps.len() + 1);
+    // A bootstrapped base has two layers: its packages and apt's sources.
+    let base_layer_count = plan.base.as_ref().map_or(2, |base| base.layers.len());
+    // Each planned layer may become two, each step adds one, and the recipe's copy adds the last.
+    let spare_layers =
+        LAYER_BUDGET.saturating_sub(base_layer_count + 2 * layers.len() + plan.steps.len() + 1);
     sizes
-        .get(spare)
+        .get(spare_layers)
         .map_or(0, |size| size.saturating_add(1))
         .max(LARGE_PACKAGE_BYTES)
 }
@@ -311,7 +322,7 @@ fn wheel_groups(plan: &ImagePlan, layer: &Layer, min_large_size: u64) -> Vec<Whe
 
 impl TaskScript {
     /// Adds an asset as an input, and the command that puts it in place.
-    fn install(&mut self, asset: &Asset) {
+    fn add_asset(&mut self, asset: &Asset) {
         let path = format!("assets/{}", self.inputs.len());
         let mode = if asset.executable { 755 } else { 644 };
         self.commands.push(format!(

@@ -1,4 +1,10 @@
-//! Gives each step its own range of mtimes, so that a later step's files are always newer.
+//! Assigns each step its own range of mtimes, called its time window, so that a later step's files
+//! are always newer. Tools such as make rely on that.
+//!
+//! A step is one of the user's own instructions, such as `run` or `copy`. A file's stored mtime is
+//! the one in its layer, and is the same for every git clone of a project. Later steps may see
+//! another mtime within the window. `lock_time` is the date in the lock file, which pins the
+//! image's packages.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -6,10 +12,11 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-/// The size from which a file's mtime is left alone if possible, because changing it makes Docker
-/// copy the whole file.
+/// A file of at least this size keeps its stored mtime if possible, because changing an mtime makes
+/// Docker copy the whole file.
 const LARGE_FILE_BYTES: u64 = 16 << 20;
-/// The lowest limit on [`TimeWindow::radius`], however new the base is.
+/// A window may always have this [`TimeWindow::radius`], even if the base image is so new that
+/// there is no room before `lock_time`.
 const MIN_RADIUS_LIMIT: u64 = 4;
 /// The smallest difference between two mtimes. Python reads an mtime as a float, which is exact to
 /// this precision.
@@ -32,10 +39,10 @@ pub struct TimeWindow {
 /// The last window ends near `lock_time` at the latest, because build tools loop or fail on files
 /// from the future.
 pub fn time_windows(base_time: u64, lock_time: u64, counts: &[usize]) -> Vec<TimeWindow> {
-    let wide_windows = counts.iter().filter(|count| **count > 1).count().max(1) as u64;
-    let available = lock_time.saturating_sub(base_time) / (4 * wide_windows);
+    let multi_mtime_steps = counts.iter().filter(|count| **count > 1).count().max(1) as u64;
+    let available_radius = lock_time.saturating_sub(base_time) / (4 * multi_mtime_steps);
     // Radii are powers of two, so that one more file or a later lock rarely moves later steps.
-    let max_radius: u64 = 1 << available.max(MIN_RADIUS_LIMIT).ilog2();
+    let max_radius: u64 = 1 << available_radius.max(MIN_RADIUS_LIMIT).ilog2();
 
     let mut windows = Vec::new();
     let mut end = base_time;
@@ -65,9 +72,9 @@ pub fn ordered_offsets(
     seconds: u64,
 ) -> HashMap<Duration, Duration> {
     let times = Vec::from_iter(BTreeSet::from_iter(times));
-    let mut by_gap: Vec<_> = (1..times.len()).collect();
-    by_gap.sort_by_key(|&index| Reverse(times[index] - times[index - 1]));
-    let starts_a_second: BTreeSet<_> = by_gap
+    let mut indexes_by_widest_gap: Vec<_> = (1..times.len()).collect();
+    indexes_by_widest_gap.sort_by_key(|&index| Reverse(times[index] - times[index - 1]));
+    let indexes_starting_a_second: BTreeSet<_> = indexes_by_widest_gap
         .into_iter()
         .take(seconds.saturating_sub(1) as usize)
         .collect();
@@ -75,7 +82,7 @@ pub fn ordered_offsets(
     let mut offsets = HashMap::new();
     let mut offset = Duration::ZERO;
     for (index, time) in times.into_iter().enumerate() {
-        if starts_a_second.contains(&index) {
+        if indexes_starting_a_second.contains(&index) {
             offset = Duration::from_secs(offset.as_secs() + 1);
         } else if index > 0 && offset.subsec_micros() < 999_999 {
             offset += TICK;
@@ -111,6 +118,7 @@ impl FileOrigin {
         match self {
             Self::Script => 1,
             Self::Copy(files) => files.iter().flatten().count(),
+            // This is a fixed allowance, whatever the number of files.
             Self::Image => 64,
         }
     }
@@ -129,8 +137,8 @@ pub fn visible_copy_mtimes(
     let since_oldest = |file: &HostFile| file.modified.duration_since(oldest).unwrap_or_default();
     let offsets = ordered_offsets(files().map(since_oldest), window.radius);
 
-    // If the largest file is large, it keeps its stored mtime. Otherwise no file does, so that
-    // steps treat the files of every clone alike.
+    // If the largest file reaches `LARGE_FILE_BYTES`, the mtimes are shifted so that it keeps its
+    // stored mtime. Otherwise no file keeps it, so that steps treat the files of every clone alike.
     let largest = files()
         .max_by_key(|file| file.size)
         .filter(|file| file.size >= LARGE_FILE_BYTES);

@@ -54,7 +54,7 @@ struct TreeNode {
     kind: TreeNodeKind,
     access: FileAccess,
     /// The ctime, which every kind of change updates and no program can set back.
-    changed: Duration,
+    ctime: Duration,
     /// Whether the ctime differs from the mtime. For a folder, that means that the last change was
     /// not just adding or removing a file.
     has_metadata_change: bool,
@@ -75,14 +75,15 @@ pub struct TreeChanges {
     pub only_metadata: BTreeSet<TarPath>,
     /// The removed paths, without the contents of removed folders.
     pub removed: Vec<TarPath>,
-    /// The paths whose ctime alone changed. Only their content and extended attributes can show
-    /// whether they really did.
+    /// The paths of which only the ctime changed. Their content and extended attributes must be
+    /// compared to learn whether the files really differ.
     pub unconfirmed: Vec<TarPath>,
 }
 
 impl FileTree {
-    /// Returns the command that lists a container's files, except those in `volume`.
-    pub fn command(volume: Option<&str>) -> String {
+    /// Returns the command that lists a container's files. It skips `volume`, the folder in which a
+    /// script's input files are mounted.
+    pub fn list_command(volume: Option<&str>) -> String {
         let any_of = |paths: &[&str]| {
             let tests: Vec<_> = paths.iter().map(|path| format!("-path '{path}'")).collect();
             tests.join(" -o ")
@@ -97,7 +98,7 @@ impl FileTree {
         .text()
     }
 
-    /// Reads what [`Self::command`] prints.
+    /// Reads what [`Self::list_command`] prints.
     pub fn read(listing: impl BufRead) -> io::Result<Self> {
         let mut fields = listing.split(0);
         let mut tree = BTreeMap::new();
@@ -155,8 +156,8 @@ impl FileTree {
                 continue;
             };
             if old.access != node.access {
-                changes.add_metadata(path.clone());
-            } else if old.changed != node.changed
+                changes.add_metadata_change(path.clone());
+            } else if old.ctime != node.ctime
                 && (node.kind != TreeNodeKind::Folder || node.has_metadata_change)
             {
                 changes.unconfirmed.push(path.clone());
@@ -164,15 +165,15 @@ impl FileTree {
         }
 
         // A new hard link works only if the same layer also holds the file's old path.
-        let linked =
+        let written_inodes =
             HashSet::<_>::from_iter(changes.written.iter().filter_map(|path| self.0[path].inode));
-        let is_linked = |path: &mut TarPath| {
+        let shares_written_inode = |path: &mut TarPath| {
             self.0[path]
                 .inode
-                .is_some_and(|inode| linked.contains(&inode))
+                .is_some_and(|inode| written_inodes.contains(&inode))
         };
-        for path in Vec::from_iter(changes.unconfirmed.extract_if(.., is_linked)) {
-            changes.add_metadata(path);
+        for path in Vec::from_iter(changes.unconfirmed.extract_if(.., shares_written_inode)) {
+            changes.add_metadata_change(path);
         }
 
         // Removing a folder removes its contents, so only the outermost path is listed.
@@ -212,8 +213,8 @@ impl TreeNode {
             owner,
             group,
             size,
-            modified,
-            changed,
+            mtime_text,
+            ctime_text,
             link_count,
             inode,
         ] = metadata[..]
@@ -223,7 +224,7 @@ impl TreeNode {
         let kind = match type_letter.as_bytes() {
             b"f" => TreeNodeKind::File(RegularFile {
                 size: size.parse().ok()?,
-                modified: parse_time(modified),
+                modified: parse_time(mtime_text),
             }),
             b"d" => TreeNodeKind::Folder,
             other => {
@@ -241,8 +242,8 @@ impl TreeNode {
                 owner: owner.parse().ok()?,
                 group: group.parse().ok()?,
             },
-            changed: parse_time(changed),
-            has_metadata_change: changed != modified,
+            ctime: parse_time(ctime_text),
+            has_metadata_change: ctime_text != mtime_text,
             inode: if is_hard_linked {
                 inode.parse().ok()
             } else {
@@ -265,13 +266,13 @@ fn parse_time(text: &str) -> Duration {
 
 impl TreeChanges {
     /// Records a path whose metadata alone changed.
-    pub fn add_metadata(&mut self, path: TarPath) {
+    pub fn add_metadata_change(&mut self, path: TarPath) {
         self.written.insert(path.clone());
         self.only_metadata.insert(path);
     }
 
-    /// Returns the paths to archive, with their parent folders, and the paths to remove, for the
-    /// changes that `include` accepts.
+    /// Selects the changes whose path `include` accepts. Returns the paths to archive, including
+    /// their parent folders, and the paths to remove.
     pub fn select(&self, include: impl Fn(&[u8]) -> bool) -> (BTreeSet<&[u8]>, Vec<TarPath>) {
         let written = self.written.iter().filter(|path| include(path));
         let removed = self.removed.iter().filter(|path| include(path));

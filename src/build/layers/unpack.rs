@@ -1,5 +1,8 @@
-//! Unpacks packages in the background. Each is unpacked once, as soon as it has been downloaded and
-//! a core is free.
+//! Unpacks debs and wheels into image layers in the background. Each package is unpacked once, as
+//! soon as it has been downloaded and a core is free.
+//!
+//! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file. A task is one
+//! unit of a build, such as installing a group of packages, whose layers are cached together.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -18,8 +21,8 @@ use crate::build::log_lookup;
 use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, run_blocking};
 use crate::model::{Blob, CacheKey, Cause, Error, IoContext, LogError, Result, Sha256};
 
-/// The limit on parallel unpacking. Each package may need 64 MB for xz's dictionary, though few
-/// need more than 8.
+/// The limit on parallel unpacking, which bounds memory use. A package may need 64 MB for xz's
+/// dictionary, though few need more than 8 MB.
 const MAX_PARALLEL_UNPACKS: usize = 8;
 
 /// The packages that one background job unpacks.
@@ -34,7 +37,7 @@ pub enum UnpackInput {
 pub struct UnpackOutput {
     /// The layer of the unpacked files. A deb that is left entirely to dpkg has none.
     pub payload: Option<PackageLayer>,
-    /// The deb for dpkg to install, in which the payload's files are empty.
+    /// For a deb, the copy that dpkg installs. The files that are in `payload` are empty in it.
     #[serde(rename = "rest")]
     pub stripped_deb: Option<Blob>,
     /// The deb's paths that are neither folders nor in the payload.
@@ -54,17 +57,18 @@ pub struct PackageLayer {
 /// The unpacking jobs of one build.
 pub struct Unpacker {
     store: Store,
-    pub fetching: PendingDownloads,
+    pub downloads_in_progress: PendingDownloads,
+    /// One permit for each job that may run at a time.
     permits: Arc<Semaphore>,
     jobs: HashMap<CacheKey, BackgroundTask<Arc<UnpackOutput>>>,
 }
 
 impl Unpacker {
-    pub fn new(store: Store, fetching: PendingDownloads) -> Self {
+    pub fn new(store: Store, downloads_in_progress: PendingDownloads) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             store,
-            fetching,
+            downloads_in_progress,
             permits: Arc::new(Semaphore::new(cores.min(MAX_PARALLEL_UNPACKS))),
             jobs: HashMap::new(),
         }
@@ -72,7 +76,7 @@ impl Unpacker {
 
     /// Starts unpacking all the inputs, and yields their layers in order. A failed job is skipped
     /// here, and reported by the task that needs it.
-    pub fn layers(&mut self, inputs: Vec<UnpackInput>) -> impl Stream<Item = Sha256> + use<> {
+    pub fn start_all(&mut self, inputs: Vec<UnpackInput>) -> impl Stream<Item = Sha256> + use<> {
         let jobs: Vec<_> = inputs.into_iter().map(|input| self.start(input)).collect();
         stream::iter(jobs).filter_map(|job| async {
             let output = job.await.ok_or_log("unpack a package ahead of its task")?;
@@ -84,16 +88,16 @@ impl Unpacker {
     pub fn start(&mut self, input: UnpackInput) -> BackgroundTask<Arc<UnpackOutput>> {
         let key = CacheKey::new("unpacked packages", (LAYOUT, &input));
         let store = self.store.clone();
-        let fetching = self.fetching.clone();
+        let downloads_in_progress = self.downloads_in_progress.clone();
         let permits = self.permits.clone();
         let work = async move {
-            let is_complete = |output: &UnpackOutput| {
+            let has_all_blobs = |output: &UnpackOutput| {
                 let layer = output.payload.iter().map(|payload| &payload.layer);
                 layer
                     .chain(&output.stripped_deb)
                     .all(|blob| store.has(blob))
             };
-            let cached = store.get_record(key).filter(is_complete);
+            let cached = store.get_record(key).filter(has_all_blobs);
             log_lookup(
                 format_args!("the unpacked files of {}", input.names()),
                 key,
@@ -104,7 +108,7 @@ impl Unpacker {
             }
 
             for blob in input.blobs() {
-                fetching.wait_for(&blob).await?;
+                downloads_in_progress.wait_for(&blob).await?;
             }
             let _permit = permits.acquire().await;
             run_blocking(move || {

@@ -1,5 +1,8 @@
-//! Installs wheels into a layer as pip would into `/opt/venv`, following the binary distribution
-//! format.
+//! Installs Python wheels into an image layer, as pip would install them into `/opt/venv`. It
+//! follows Python's binary distribution format.
+//!
+//! A wheel's RECORD is the CSV file that lists its files with their hashes and sizes. `Store` is
+//! cudabox's cache on disk, and a `Blob` is the hash and size of a file.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -21,8 +24,10 @@ use crate::model::{Blob, LogError, Result, SafeName, Sha256};
 use crate::plan::layers::DuplicateLibraries;
 use crate::plan::lock::Wheel;
 
+/// The virtual environment's path in a layer, where paths have no leading slash.
 const VENV: &str = "opt/venv";
 
+/// The most that is read of a wheel's RECORD or `entry_points.txt`.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 type Zip = ZipArchive<BufReader<File>>;
@@ -46,7 +51,8 @@ pub struct WheelFile {
 
 /// Where the content of an installed file comes from.
 enum WheelEntry {
-    /// The file at `index` in the group's wheel at position `wheel`.
+    /// A file in a wheel. `wheel` is the wheel's position in the group, and `index` is the file's
+    /// position in that wheel's zip archive.
     Zipped {
         wheel: usize,
         index: usize,
@@ -76,8 +82,8 @@ impl WheelGroup {
         format!("{VENV}/lib/python{}/site-packages", self.python)
     }
 
-    /// Returns the libraries that the image may already have, with their paths in the wheels and
-    /// the hashes that the wheels declare.
+    /// Returns the wheels' shared libraries that may duplicate a file of the image. Each comes with
+    /// its path in the wheel and the hash from the wheel's RECORD.
     pub fn libraries(&self, store: &Store) -> Result<Vec<(String, Blob)>> {
         let mut libraries = Vec::new();
         for wheel in &self.wheels {
@@ -171,7 +177,7 @@ impl WheelGroup {
 
         let mut entries = BTreeMap::new();
         // The RECORD rows of the files that are installed unchanged, by their paths in the image.
-        let mut rows = HashMap::new();
+        let mut unchanged_rows = HashMap::new();
         for (index, name) in zip.file_names().enumerate() {
             let name = name?;
             if name.ends_with('/') {
@@ -181,7 +187,7 @@ impl WheelGroup {
                 .into_owned();
             let (path, is_script) = self.destination(wheel, &name)?;
             if !is_script && let Some(row) = declared_rows.get(&name) {
-                rows.insert(path.clone(), row);
+                unchanged_rows.insert(path.clone(), row);
             }
             let link = self.links.get(&name).cloned().map(WheelEntry::Link);
             entries.insert(
@@ -197,7 +203,7 @@ impl WheelGroup {
         let entry_points = read_text(zip, &format!("{dist_info}/entry_points.txt"))?;
         for (name, text) in launchers(&entry_points)? {
             let path = format!("{VENV}/bin/{name}");
-            rows.remove(&path);
+            unchanged_rows.remove(&path);
             entries.insert(
                 path,
                 WheelEntry::Text {
@@ -222,13 +228,15 @@ impl WheelGroup {
             metadata_file("REQUESTED", Vec::new()),
             metadata_file("RECORD", Vec::new()),
         ]);
-        let record = record_text(entries.keys(), &rows, &site_packages)?;
+        let record = record_text(entries.keys(), &unchanged_rows, &site_packages)?;
         entries.extend([metadata_file("RECORD", record)]);
         Ok(entries)
     }
 
     /// Returns the path in the image of a wheel's file, and whether the file is a script.
     fn destination(&self, wheel: usize, name: &str) -> io::Result<(String, bool)> {
+        // A file in `NAME.data/SCHEME/` goes to that scheme's folder, and any other to
+        // site-packages.
         let (scheme, rest) = match name.splitn(3, '/').collect::<Vec<_>>()[..] {
             [first, scheme, rest] if first.ends_with(".data") => (scheme, rest),
             _ => ("purelib", name),
@@ -364,6 +372,7 @@ fn record_text<'a>(
             .map_or(("", ""), |row| (&row.hash, &row.size));
         let relative_path = match path.strip_prefix(&format!("{site_packages}/")) {
             Some(inside) => inside.to_owned(),
+            // `site_packages` is three folders below the virtual environment.
             None => format!("../../..{}", &path[VENV.len()..]),
         };
         record.write_record([&relative_path, hash, size])?;

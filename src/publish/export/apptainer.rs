@@ -1,4 +1,5 @@
-//! Converts an image to a SIF file, by running Apptainer on an OCI layout.
+//! Converts an image to a SIF file, the format of the Apptainer container runtime. The image is
+//! written as an OCI layout, which is a directory of blobs, and `apptainer build` reads that.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -26,7 +27,7 @@ impl Apptainer {
         let fix = "install Apptainer; or run `cudabox export oci --out DIR`, and on the cluster \
                    `apptainer build image.sif oci:DIR`";
         tracing::debug!("running `apptainer --version`");
-        match command().arg("--version").output().await {
+        match apptainer_command().arg("--version").output().await {
             Ok(_) => Ok(Self(())),
             Err(error) => Err(Error::external(
                 Cause::ToolUnavailable,
@@ -38,23 +39,26 @@ impl Apptainer {
 
     /// Writes `image` as a SIF file at `out`.
     pub async fn convert(&self, context: &Context, image: &DockerImage, out: &Path) -> Result<()> {
-        let staging = staging_dir_for(out)?;
+        let staging_dir = staging_dir_for(out)?;
         let contents = build::image_contents(context, image).await?;
-        let layout = staging.path().join("layout");
-        write_uncompressed_layout(&contents, &context.store, &layout)
-            .io_context("write", &layout)?;
+        let layout_dir = staging_dir.path().join("layout");
+        write_uncompressed_layout(&contents, &context.store, &layout_dir)
+            .io_context("write", &layout_dir)?;
 
         context
             .terminal
             .status("Converting", "the image with Apptainer");
         let _spinner = context.terminal.spinner("apptainer build");
-        let mut build = command();
+        let mut build_command = apptainer_command();
         // The paths are relative, because Apptainer reads a colon in a path as the start of a tag.
-        build
-            .current_dir(&staging)
-            .args(["build", "--disable-cache", "image.sif", "oci:layout"]);
+        build_command.current_dir(&staging_dir).args([
+            "build",
+            "--disable-cache",
+            "image.sif",
+            "oci:layout",
+        ]);
         tracing::debug!("running `apptainer build`");
-        let output = build
+        let output = build_command
             .output()
             .await
             .io_context("run", "apptainer".as_ref())?;
@@ -68,7 +72,7 @@ impl Apptainer {
                     .with_output(&stderr),
             );
         }
-        fs::rename(staging.path().join("image.sif"), out).io_context("write", out)
+        fs::rename(staging_dir.path().join("image.sif"), out).io_context("write", out)
     }
 }
 
@@ -79,16 +83,16 @@ fn write_uncompressed_layout(
     store: &Store,
     folder: &Path,
 ) -> io::Result<()> {
-    let blobs = folder.join("blobs/sha256");
-    fs::create_dir_all(&blobs)?;
+    let blobs_dir = folder.join("blobs/sha256");
+    fs::create_dir_all(&blobs_dir)?;
     let write_blob = |kind, bytes: &[u8]| -> io::Result<Value> {
-        fs::write(blobs.join(Sha256::of(bytes).to_string()), bytes)?;
+        fs::write(blobs_dir.join(Sha256::of(bytes).to_string()), bytes)?;
         Ok(descriptor(kind, Blob::of(bytes)))
     };
 
     let distinct_layers: BTreeSet<_> = contents.layers.iter().map(|layer| layer.sha256).collect();
     for id in distinct_layers {
-        files::symlink(&store.path(&id), &blobs.join(id.to_string()))?;
+        files::symlink(&store.path(&id), &blobs_dir.join(id.to_string()))?;
     }
 
     let layers: Vec<_> = contents
@@ -107,7 +111,7 @@ fn write_uncompressed_layout(
     )
 }
 
-/// Returns an OCI descriptor. `kind` is the end of its media type.
+/// Returns an OCI descriptor. `kind` is the end of its media type, such as `config.v1+json`.
 fn descriptor(kind: &str, blob: Blob) -> Value {
     json!({
         "mediaType": format!("application/vnd.oci.image.{kind}"),
@@ -116,7 +120,7 @@ fn descriptor(kind: &str, blob: Blob) -> Value {
     })
 }
 
-fn command() -> Command {
+fn apptainer_command() -> Command {
     let mut command = Command::new("apptainer");
     command.stdin(Stdio::null()).kill_on_drop(true);
     command

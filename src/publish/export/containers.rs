@@ -1,15 +1,18 @@
 //! Writes Compose and dev container files. They start an image as `cudabox run` does: with the
 //! GPU, the project's directory and enough shared memory.
+//!
+//! A recipe is the user's YAML description of an image. `SIGNATURE` is the sentence that marks a
+//! file as written by cudabox.
 
 use super::{SIGNATURE, json_string, short_name};
 use crate::model::ImageRef;
 use crate::recipe::Recipe;
 
-/// NCCL and torch's data loaders need more than Docker's default of 64 MiB. Only the amount in use
-/// takes up memory.
+/// The size of `/dev/shm`. NCCL and PyTorch's data loaders need more than Docker's default of 64
+/// MiB. Only the amount in use takes up memory.
 const SHARED_MEMORY: &str = "8g";
 
-/// Where an exported file's image comes from.
+/// Whether the image that an exported file refers to can be pulled.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ImageAvailability {
     /// The image exists only on this machine. It must never be pulled, because its name may belong

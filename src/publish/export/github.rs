@@ -1,5 +1,9 @@
 //! Writes a GitHub Actions workflow that builds each matrix entry in its own job, and optionally
 //! publishes it.
+//!
+//! A recipe is the user's YAML description of an image. A matrix entry is one of the images that a
+//! recipe describes when it lists several versions. A stage is a helper image from which a recipe
+//! copies files.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -55,8 +59,10 @@ fn validate_template(text: &str) -> Result<String, String> {
     Ok(text.into())
 }
 
-/// Returns a recipe's path relative to the root of its git checkout. Outside a checkout, the path
-/// is relative to the working directory if that contains the recipe, or else to its own directory.
+/// Returns a recipe's path relative to the root of its git checkout, such as `./gpu/cudabox.yaml`.
+///
+/// Outside a checkout, the working directory counts as the root if it contains the recipe.
+/// Otherwise the recipe's own directory does.
 pub fn path_in_checkout(recipe: &Path) -> Result<String> {
     let folder = files::folder_of(recipe)
         .canonicalize()
@@ -86,8 +92,8 @@ fn escape_expressions(text: &str) -> String {
     text.replace("${{", "${{ '${{' }}")
 }
 
-/// Returns an `env` line for each variable that the recipes need in order to build. Each takes its
-/// value from the repository secret of the same name.
+/// Returns an `env` line for each variable that the recipes need in order to build. Each variable
+/// is set from the repository secret of the same name.
 fn secret_env_lines(recipes: &[&Recipe]) -> String {
     let mut names = BTreeSet::new();
     for recipe in recipes.iter().flat_map(|recipe| recipe.self_and_stages()) {
@@ -132,9 +138,9 @@ fn publish_flags<'a>(to: &'a ImageRepository, options: &'a GithubWorkflowArgs) -
     flags
 }
 
-/// Returns the steps that publish on the default branch and only build elsewhere. `build` and
-/// `publish` are their `run` keys.
-fn publishing_steps(registry: &str, build: &str, publish: &str) -> String {
+/// Returns the workflow steps that publish on the default branch and only build elsewhere.
+/// `build_run` and `publish_run` are the YAML `run:` entries of those two commands.
+fn publishing_steps(registry: &str, build_run: &str, publish_run: &str) -> String {
     let (user, password) = if registry == GITHUB_REGISTRY {
         ("github.actor", "github.token")
     } else {
@@ -143,7 +149,7 @@ fn publishing_steps(registry: &str, build: &str, publish: &str) -> String {
     format!(
         "      - name: Build and verify
         if: env.PUBLISH != 'true'
-        {build}
+        {build_run}
       - if: env.PUBLISH == 'true'
         uses: docker/login-action@v3
         with:
@@ -152,7 +158,7 @@ fn publishing_steps(registry: &str, build: &str, publish: &str) -> String {
           password: ${{{{ {password} }}}}
       - name: Build, verify and publish
         if: env.PUBLISH == 'true'
-        {publish}
+        {publish_run}
 ",
         registry = json_string(registry)
     )
@@ -166,7 +172,7 @@ pub fn workflow(
     overrides: &[String],
     options: &GithubWorkflowArgs,
 ) -> String {
-    let run_cudabox = |command: &str, flags: &[&str]| {
+    let cudabox_run_entry = |command: &str, flags: &[&str]| {
         let mut words = vec![
             "uvx",
             "--from",
@@ -181,6 +187,7 @@ pub fn workflow(
         }
         words.extend(flags);
         let mut line = shell_join(words);
+        // A recipe with a matrix builds one entry in each job.
         if recipes[0].entry.is_some() {
             line += " --only \"$ENTRY\"";
         }
@@ -188,7 +195,8 @@ pub fn workflow(
         format!("run: |\n          {indented}")
     };
 
-    let build = run_cudabox("build", &[]);
+    let build = cudabox_run_entry("build", &[]);
+    // Only a push to GitHub's own registry needs a further permission.
     let mut permission = "";
     let steps = match &options.to {
         None => format!("      - name: Build and verify\n        {build}\n"),
@@ -200,7 +208,7 @@ pub fn workflow(
             publishing_steps(
                 registry,
                 &build,
-                &run_cudabox("publish", &publish_flags(to, options)),
+                &cudabox_run_entry("publish", &publish_flags(to, options)),
             )
         }
     };

@@ -1,7 +1,12 @@
-//! Writes a tree of Lmod modules, with one module for each toolkit of an image.
+//! Writes modules for Lmod, the `module load` system of HPC clusters. There is one module for each
+//! CUDA toolkit of an image.
 //!
-//! A toolkit's programs run inside the image. Its headers and libraries are copied out, so that the
-//! host's own compilers can use them.
+//! A toolkit's programs run inside the image, which is stored as an Apptainer SIF file. Its headers
+//! and libraries are copied out, so that the host's own compilers can use them.
+//!
+//! A recipe is the user's YAML description of an image. Its lock records the exact versions. A
+//! matrix entry is one of the images that a recipe describes when it lists several versions. A
+//! series is a CUDA version without the patch number, such as 12.9.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -28,11 +33,11 @@ impl FromStr for ModuleSuffix {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
-        let is_plain = !text.is_empty()
+        let is_valid = !text.is_empty()
             && text
                 .chars()
                 .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        if !is_plain {
+        if !is_valid {
             return Err("use letters, digits, `.`, `_` and `-`");
         }
         Ok(Self(text.trim_start_matches('-').into()))
@@ -54,6 +59,7 @@ pub struct LmodModule {
 /// Returns a module for each locked toolkit.
 ///
 /// A matrix entry's name is appended to the version, without any word that repeats the CUDA series.
+/// For example, the entry `cuda12.9-cudnn9` becomes `cuda/12.9-cudnn9`.
 pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&ModuleSuffix>) -> Vec<LmodModule> {
     let series_word = lock
         .stack
@@ -116,8 +122,8 @@ impl ModuleTree {
         self.root.join("apps").join(&module.name)
     }
 
-    /// Fails if the export would replace a module that the site wrote or edited, or one that came
-    /// from another recipe.
+    /// Fails if the export would replace a module that someone wrote or edited by hand, or one that
+    /// came from another recipe.
     pub fn check_overwrite(
         &self,
         overwrite: &OverwriteGuard,
@@ -130,6 +136,7 @@ impl ModuleTree {
         if overwrite.force {
             return Ok(());
         }
+        // Every export contains `cuda-exec`, so a folder without it belongs to someone else.
         if folder.exists() && !folder.join("bin/cuda-exec").exists() {
             return Err(files::overwrite_error(&folder, false));
         }
@@ -149,6 +156,7 @@ impl ModuleTree {
     }
 
     /// Installs the modules of `image`. They share one SIF file through hard links.
+    // RENAME: install_modules
     pub async fn add(
         &self,
         context: &Context,
@@ -163,6 +171,7 @@ impl ModuleTree {
 
         for (position, module) in modules.iter().enumerate() {
             let new_dir = staging.path().join(format!("new-{position}"));
+            // The first toolkit is the image's default one.
             let is_default = position == 0;
             let arguments = [
                 format!("/usr/local/cuda-{}", module.series),

@@ -1,5 +1,9 @@
 //! Exports a recipe or its image in the formats of other tools, and checks that no credential
 //! leaves the machine in an export.
+//!
+//! A recipe is the user's YAML description of an image. Its steps may copy local files, and its
+//! stages are helper images that are not part of the result. A bundle is an archive from which the
+//! image can be built offline.
 
 pub mod apptainer;
 pub mod containers;
@@ -21,7 +25,7 @@ use crate::{files, plan};
 /// Larger files are not searched for credentials.
 const MAX_SEARCHED_BYTES: u64 = 1 << 20;
 
-/// Returns the file that `--out` names: `out` itself, or `name` inside it if it is a directory.
+/// Returns the path to write for `--out`: `out/name` if `out` is a directory, or else `out`.
 pub fn output_file(out: &Path, name: &str) -> PathBuf {
     let is_folder = out.is_dir() || out.to_string_lossy().ends_with(path::is_separator);
     if is_folder {
@@ -34,6 +38,7 @@ pub fn output_file(out: &Path, name: &str) -> PathBuf {
 /// Fails if the recipe would put a credential into its image.
 pub fn refuse_credentials(recipe: &Recipe) -> Result<()> {
     recipe.refuse_credentials_in_record()?;
+    // The files that a stage copies do not go into the image, so they are not searched.
     let mut without_stages = recipe.clone();
     without_stages.stages.clear();
     refuse_credentials_in_copies(&without_stages)
@@ -46,9 +51,9 @@ pub fn refuse_credentials_in_bundle(recipe: &Recipe) -> Result<()> {
     refuse_credentials_in_copies(recipe)
 }
 
-/// Fails if a file in a copied directory holds a credential.
+/// Fails if a file in a copied directory contains a credential.
 ///
-/// A file that a step names directly is not searched, because the user means to copy it.
+/// A file that a step copies by its own name is not searched, because the user means to copy it.
 fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
     let recipe_files: Vec<_> = recipe
         .files()
@@ -58,7 +63,7 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
                 .ok_or_log("resolve a recipe file's path")
         })
         .collect();
-    // The build reports a missing file.
+    // An error such as a missing file is ignored here, because the build reports it.
     let copies = plan::copied_files(recipe)
         .ok_or_log("list the copied files")
         .unwrap_or_default();
@@ -76,22 +81,23 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
                 .display()
                 .to_string();
 
-            // Source code and manuals are full of made-up passwords, so in them only a token of a
-            // known format counts.
-            let is_config = recipe_files.contains(&file)
+            // Recipes and requirements files are searched for any credential. Source code and
+            // manuals are full of made-up passwords, so other files are searched only for known
+            // token formats.
+            let is_recipe_or_requirements = recipe_files.contains(&file)
                 || (name.contains("requirements") && name.ends_with(".txt"));
             let has_credential = |line: &str| {
-                if is_config {
+                if is_recipe_or_requirements {
                     credentials::find_in_text(line).is_some()
                 } else {
                     credentials::has_token(line)
                 }
             };
-            if let Some(position) = source.text.lines().position(has_credential) {
+            if let Some(line_index) = source.text.lines().position(has_credential) {
                 let message = format!(
                     "the copied file {name} has a credential in line {}, which would leave this \
                      machine",
-                    position + 1
+                    line_index + 1
                 );
                 let fix = "remove it, or list the file in .dockerignore; a step that names the \
                            file still copies it";

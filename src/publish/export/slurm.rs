@@ -1,5 +1,9 @@
 //! Writes a Slurm batch script that runs a command in an image, or else the image's checks. The
 //! compute node needs only Apptainer.
+//!
+//! A recipe is the user's YAML description of an image. The checks test that the image works on a
+//! GPU. They include probes, which are small CUDA programs, and any commands that the recipe adds.
+//! A SIF file is an Apptainer image.
 
 use std::path::Path;
 
@@ -31,7 +35,7 @@ pub fn script(recipe: &Recipe, image: &str, job: &SlurmJobArgs) -> String {
         gpus => format!("#SBATCH --gres=gpu:{gpus}\n"),
     };
     let work = if job.command.is_empty() {
-        run_checks(recipe, job.require_gpu)
+        check_commands(recipe, job.require_gpu)
     } else {
         let command = shell_join(job.command.iter().map(String::as_str));
         shell!("slurm.sh", run_command, command = command).text()
@@ -68,7 +72,8 @@ fn gpu_count(recipe: &Recipe, job: &SlurmJobArgs) -> usize {
     }
 }
 
-/// Returns the lines that find a SIF file that was copied elsewhere, or `None` for a URL.
+/// Returns shell lines that look for the SIF file in the job's submit directory, in case it was
+/// copied to another machine. Returns `None` if `image` is a URL.
 fn image_fallback(image: &str) -> Option<String> {
     if image.contains("://") {
         return None;
@@ -82,21 +87,21 @@ fn image_fallback(image: &str) -> Option<String> {
 }
 
 /// Returns the commands that unpack `checks.sh` and the probes' sources, and run the checks.
-fn run_checks(recipe: &Recipe, require_gpu: bool) -> String {
+fn check_commands(recipe: &Recipe, require_gpu: bool) -> String {
     let checks = format!(
         "{}\n{}",
         include_str!("assets/checks.sh"),
         check_calls(recipe, require_gpu)
     );
-    let mut write_files = write_file("checks.sh", &checks);
+    let mut write_files = here_document("checks.sh", &checks);
     for (name, text) in PROBE_SOURCES {
-        write_files += &write_file(name, text);
+        write_files += &here_document(name, text);
     }
     shell!("slurm.sh", run_checks, write_files = write_files).text()
 }
 
 /// Returns a here-document that writes one file.
-fn write_file(name: &str, text: &str) -> String {
+fn here_document(name: &str, text: &str) -> String {
     // No text contains its own hash, so none can end its here-document early.
     let delimiter = format!("END_{}", Sha256::of(text).short());
     let text = text.strip_suffix('\n').unwrap_or(text);
@@ -111,7 +116,8 @@ fn write_file(name: &str, text: &str) -> String {
         + "\n\n"
 }
 
-/// Returns the calls of `checks.sh`'s functions that check everything that the recipe asks for.
+/// Returns one shell line for each check that the recipe needs. Each line calls a function that
+/// `checks.sh` defines, such as `toolkit`, `framework` or `own`, which runs a recipe's own check.
 fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
     let cuda = &recipe.cuda;
     let has_nvcc = cuda.profile.has_nvcc();

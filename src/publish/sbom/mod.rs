@@ -1,6 +1,10 @@
 //! Writes an image's software bill of materials as CycloneDX JSON.
 //!
 //! The same recipe, lock and image always give the same bytes.
+//!
+//! A recipe is the user's YAML description of an image. The lock is the file that records the
+//! version and hash of every package in the image. A component is one item of the SBOM, and a purl
+//! is a package URL such as `pkg:pypi/torch@2.9.1`.
 
 #[cfg(test)]
 mod tests;
@@ -27,11 +31,11 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
     let mut components = vec![os_component(recipe)];
     components.extend(image_and_file_components(lock));
     components.extend(match installed {
-        Some(installed) => installed_packages(recipe, lock, installed),
-        None => locked_packages(recipe, lock),
+        Some(installed) => installed_package_components(recipe, lock, installed),
+        None => locked_package_components(recipe, lock),
     });
     // The map sorts the components and removes duplicates.
-    let by_reference: BTreeMap<_, _> = components
+    let components_by_bom_ref: BTreeMap<_, _> = components
         .into_iter()
         .map(|component| (component["bom-ref"].to_string(), component))
         .collect();
@@ -57,7 +61,7 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
                 "description": lock.headline(),
             },
         },
-        "components": Vec::from_iter(by_reference.values()),
+        "components": Vec::from_iter(components_by_bom_ref.values()),
     });
     document["serialNumber"] = serial_number(&document).into();
     format!("{document:#}\n")
@@ -76,6 +80,8 @@ fn serial_number(document: &Value) -> String {
     )
 }
 
+/// Lists what the lock pins besides packages: the base image, the images that files are copied
+/// from, downloads and other files.
 fn image_and_file_components(lock: &Lock) -> Vec<Value> {
     let mut components = Vec::new();
     if let Some(base) = &lock.base {
@@ -95,7 +101,7 @@ fn image_and_file_components(lock: &Lock) -> Vec<Value> {
     components
 }
 
-fn locked_packages(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
+fn locked_package_components(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
     let mut components = Vec::new();
     for deb in &lock.debs {
         components.push(deb_component(recipe, &package_of_deb(deb), Some(deb)));
@@ -112,7 +118,11 @@ fn locked_packages(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
 }
 
 /// Lists the installed packages. Those that match the lock also get their hash and layer.
-fn installed_packages(recipe: &Recipe, lock: &Lock, installed: &InstalledPackages) -> Vec<Value> {
+fn installed_package_components(
+    recipe: &Recipe,
+    lock: &Lock,
+    installed: &InstalledPackages,
+) -> Vec<Value> {
     let mut components = Vec::new();
     for package in &installed.debs {
         let locked = lock
@@ -129,12 +139,13 @@ fn installed_packages(recipe: &Recipe, lock: &Lock, installed: &InstalledPackage
         components.push(wheel_component(package, locked));
     }
 
-    // A toolkit's wheels are only unpacked, so they leave no metadata in the image.
-    let unpacked = lock
+    // Wheels that provide the CUDA toolkit are only unpacked, so they leave no metadata in the
+    // image. pip's own wheel is also outside `VENV_LAYER`, but it is installed normally.
+    let toolkit_wheels = lock
         .wheels
         .iter()
         .filter(|wheel| wheel.layer != VENV_LAYER && wheel.name.as_ref() != "pip");
-    components.extend(unpacked.map(locked_wheel_component));
+    components.extend(toolkit_wheels.map(locked_wheel_component));
     components
 }
 
@@ -227,13 +238,13 @@ fn add_hash_and_layer(component: &mut Value, blob: &Blob, layer: &str) {
 
 /// Percent-encodes text for a package URL.
 fn purl_escape(text: &str) -> String {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    const ESCAPED_CHARACTERS: &AsciiSet = &NON_ALPHANUMERIC
         .remove(b'.')
         .remove(b'-')
         .remove(b'_')
         .remove(b'~')
         .remove(b':');
-    utf8_percent_encode(text, RESERVED).to_string()
+    utf8_percent_encode(text, ESCAPED_CHARACTERS).to_string()
 }
 
 fn package_of_deb(deb: &Deb) -> InstalledPackage {

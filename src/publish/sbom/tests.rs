@@ -5,7 +5,7 @@ use std::path::Path;
 use super::*;
 
 /// Returns each package's URL, followed by the start of its hash or by `-`.
-fn purls(installed: Option<&InstalledPackages>) -> Vec<String> {
+fn purls_with_hashes(installed: Option<&InstalledPackages>) -> Vec<String> {
     let path = Path::new("tests/fixtures/formats/lock-1/cudabox.yaml");
     let recipe = Recipe::load(path, &[]).unwrap();
     let lock = Lock::read(&Lock::path_for(path)).unwrap().unwrap();
@@ -27,8 +27,8 @@ fn purls(installed: Option<&InstalledPackages>) -> Vec<String> {
 }
 
 #[test]
-fn a_lock_gives_its_packages_with_their_hashes() {
-    let purls = purls(None);
+fn locked_packages_are_listed_with_their_hashes() {
+    let purls = purls_with_hashes(None);
     for line in [
         "pkg:pypi/torch@2.9.1%2Bcu126 37bf",
         "pkg:deb/ubuntu/cuda-nvcc-12-6@12.6.85-1?arch=amd64&distro=ubuntu-24.04 0adf",
@@ -50,7 +50,7 @@ fn installed_packages_replace_the_locked_ones() {
     installed.add_file("b.dist-info/METADATA", "Name: torch\nVersion: 2.10.0\n");
     let deb = "pkg:deb/ubuntu/libstdc%2B%2B6@1:14.2-4%2Bb1?arch=amd64&distro=ubuntu-24.04&upstream=gcc-14%4014.2-4 -";
     assert_eq!(
-        purls(Some(&installed)),
+        purls_with_hashes(Some(&installed)),
         [deb, "pkg:pypi/torch@2.10.0 -", "pkg:pypi/tqdm@4.67.1 4607"]
     );
 }
