@@ -9,7 +9,7 @@ pub const DPKG_STATUS: &str = "var/lib/dpkg/status";
 const MAX_STATUS_BYTES: u64 = 64 << 20;
 const PYTHON_METADATA_SUFFIXES: [&str; 3] =
     [".dist-info/METADATA", ".egg-info/PKG-INFO", ".egg-info"];
-/// The part of a Python metadata file that is read. The name and version are near its top.
+/// The number of bytes to read of a Python metadata file. The name and version are near its top.
 const PYTHON_HEADER_BYTES: u64 = 4 << 10;
 
 /// The debs and Python packages that are installed in an image.
@@ -94,6 +94,7 @@ impl InstalledPackages {
                 (field("Package"), field("Version"), field("Status"))
                 && status.ends_with(" installed")
             {
+                // dpkg writes `NAME (VERSION)`, which becomes `NAME@VERSION`.
                 let source =
                     field("Source").map(|source| source.replace(" (", "@").replace(')', ""));
                 self.debs.push(InstalledPackage {

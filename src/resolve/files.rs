@@ -1,5 +1,8 @@
 //! Locks the files that are neither debs nor wheels: installers, NVIDIA's archives and Python
 //! interpreters.
+//!
+//! To lock a file is to record its name, size and SHA-256. A redist is a set of NVIDIA's
+//! redistributable archives, listed in a JSON manifest for each release.
 
 use std::path::{Path, PathBuf};
 
@@ -22,7 +25,7 @@ pub struct LockedFiles {
     pub version: Option<String>,
 }
 
-/// Returns the size and SHA-256 of a local file that a recipe names.
+/// Returns the size and SHA-256 of a local file that a recipe refers to.
 pub async fn hash_local(path: &Path) -> Result<Blob> {
     let owned_path = path.to_owned();
     let blob = run_blocking(move || Blob::of_file(&owned_path)).await;
@@ -94,7 +97,7 @@ impl Locker<'_> {
             .filter(move |file| file.layer == spec.name)
     }
 
-    /// Locks a file that has no published hash, so that the first download decides it.
+    /// Locks a file that has no published hash, by hashing the first download.
     async fn lock_file(&self, spec: &LayerSpec, source: &FileSource) -> Result<LockedFile> {
         let (publisher, path) = match source {
             FileSource::Published(publisher, path) => {
@@ -110,8 +113,9 @@ impl Locker<'_> {
                     .previous_files(spec)
                     .find(|file| file.name == name && file.path == path);
                 match previous {
-                    // The name of a user's file does not identify its URL, so that must match too.
-                    Some(file) if publisher.is_some() || self.was_requested_before(&address) => {
+                    // The name of a user's file does not identify its URL, so the URL must match
+                    // too.
+                    Some(file) if publisher.is_some() || self.was_in_previous_recipe(&address) => {
                         file.blob
                     }
                     _ => self.download_and_hash(&address).await?,
@@ -127,8 +131,8 @@ impl Locker<'_> {
         })
     }
 
-    /// Returns true if the recipe named this URL when the previous lock was made.
-    fn was_requested_before(&self, address: &RedactedUrl) -> bool {
+    /// Returns true if the recipe contained this URL when the previous lock was made.
+    fn was_in_previous_recipe(&self, address: &RedactedUrl) -> bool {
         let url = address.to_string();
         self.previous.is_some_and(|lock| {
             lock.asked
@@ -234,7 +238,8 @@ pub fn redist_archives(
     let mut files = Vec::new();
     for component in redist.required.iter().chain(&redist.optional) {
         let platform = &manifest[component][&redist.platform];
-        // cuDNN has a build for each CUDA major, and cuda-compat one for its release's series.
+        // cuDNN has an entry for each CUDA major version, such as `cuda12`. cuda-compat has one for
+        // the release's `major.minor`, such as `cuda12.9`.
         let series = release
             .rsplit_once('.')
             .map_or(release, |(series, _)| series);
@@ -275,7 +280,7 @@ pub fn redist_archives(
             None => {}
         }
     }
-    files.sort_by(|a, b| a.name.cmp(&b.name));
+    files.sort_by(|left, right| left.name.cmp(&right.name));
     files.dedup();
     Ok(files)
 }

@@ -1,6 +1,10 @@
 //! Runs the steps that lock one image, and assembles their results into a [`Lock`].
 //!
 //! The other modules of `resolve` implement those steps as methods of [`Locker`].
+//!
+//! A lock records the exact version and hash of everything that a recipe (the description of an
+//! image) installs. The stack is the chosen versions of CUDA, cuDNN, Python and the frameworks. A
+//! `LayerSpec` describes what one image layer installs.
 
 use std::collections::BTreeMap;
 
@@ -24,23 +28,24 @@ use crate::plan::lock::{BaseStack, FORMAT, Lock, LockInputs, LockedStack, Wheel}
 use crate::recipe::Recipe;
 
 /// The state that is shared by the steps that lock one image.
-pub struct Locker<'a> {
-    pub sandbox: &'a dyn SdistSandbox,
-    pub context: &'a Context,
-    pub recipe: &'a Recipe,
+pub struct Locker<'left> {
+    pub sandbox: &'left dyn SdistSandbox,
+    pub context: &'left Context,
+    pub recipe: &'left Recipe,
     /// The lock whose versions are kept wherever they still fit.
-    pub previous: Option<&'a Lock>,
+    pub previous: Option<&'left Lock>,
     /// Whether to ask registries for the newest image of each tag.
     pub update: bool,
+    /// The Python packages that come from the base image or are built from source.
     pub existing: ExistingPackages,
-    uv: OnceCell<Uv<'a>>,
+    uv: OnceCell<Uv<'left>>,
 }
 
-impl<'a> Locker<'a> {
+impl<'left> Locker<'left> {
     pub fn new(
-        resolver: Resolver<'a>,
-        recipe: &'a Recipe,
-        previous: Option<&'a Lock>,
+        resolver: Resolver<'left>,
+        recipe: &'left Recipe,
+        previous: Option<&'left Lock>,
         update: bool,
         existing: ExistingPackages,
     ) -> Self {
@@ -57,7 +62,7 @@ impl<'a> Locker<'a> {
     }
 
     /// Returns uv, which is found or installed on first use.
-    pub async fn uv(&self) -> Result<&Uv<'a>> {
+    pub async fn uv(&self) -> Result<&Uv<'left>> {
         self.uv.get_or_try_init(|| Uv::find(self.context)).await
     }
 
@@ -70,12 +75,13 @@ impl<'a> Locker<'a> {
         let recipe = self.recipe;
         let terminal = &self.context.terminal;
 
-        // The built-in tables reject what they can before anything is downloaded.
+        // Check the recipe against the built-in compatibility tables before any download. The empty
+        // list means that the repositories' toolkit releases are not known yet.
         let Verdict { stack, findings } = self.choose_stack(&[]);
         terminal.emit_or_fail(&findings, Severity::Error)?;
         terminal.status("Resolving", format!("packages for {}", recipe.os));
         let _spinner = terminal.spinner("resolving");
-        let (sources, mut stack) = self.check_against_sources(&stack).await?;
+        let (sources, mut stack) = self.read_sources_and_choose_stack(&stack).await?;
 
         let python = stack
             .python
@@ -118,10 +124,14 @@ impl<'a> Locker<'a> {
         Ok(lock)
     }
 
-    /// Reads the apt sources, and chooses the stack again among the toolkits that they really have.
-    async fn check_against_sources(&self, tentative: &Stack) -> Result<(DebSources, Stack)> {
-        let specs = layers::layer_specs(self.recipe, tentative);
-        let sources = self.read_deb_sources(tentative, &specs).await?;
+    /// Reads the apt sources, and chooses the stack again among the toolkits that those sources
+    /// offer.
+    async fn read_sources_and_choose_stack(
+        &self,
+        tentative_stack: &Stack,
+    ) -> Result<(DebSources, Stack)> {
+        let specs = layers::layer_specs(self.recipe, tentative_stack);
+        let sources = self.read_deb_sources(tentative_stack, &specs).await?;
         let Verdict { stack, findings } =
             self.choose_stack(&self.available_toolkits(&sources, &specs)?);
         self.context
@@ -152,7 +162,7 @@ impl<'a> Locker<'a> {
 }
 
 fn locked_stack(stack: &Stack, base: Option<BaseStack>) -> LockedStack {
-    let shared_cudnn = stack
+    let cudnn_from_wheel = stack
         .cudnn
         .as_ref()
         .filter(|cudnn| cudnn.shared)
@@ -172,8 +182,8 @@ fn locked_stack(stack: &Stack, base: Option<BaseStack>) -> LockedStack {
             .iter()
             .filter_map(|toolkit| toolkit.gcc.clone())
             .collect(),
-        cudnn: shared_cudnn.or(requested_cudnn).cloned(),
-        cudnn_shared: shared_cudnn.is_some(),
+        cudnn: cudnn_from_wheel.or(requested_cudnn).cloned(),
+        cudnn_shared: cudnn_from_wheel.is_some(),
         python: stack.python.as_ref().map(|python| python.version.clone()),
         base,
         ..LockedStack::default()
@@ -194,13 +204,13 @@ fn add_layer_contents(
         }
     }
     lock.wheels
-        .sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
+        .sort_by(|left, right| (&left.name, &left.layer).cmp(&(&right.name, &right.layer)));
     lock.files
-        .sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
+        .sort_by(|left, right| (&left.name, &left.layer).cmp(&(&right.name, &right.layer)));
 }
 
-/// Returns the locked version of a layer's library deb, or else of the first wheel that it
-/// requires.
+/// Returns the locked version of a layer's main package: its library deb, or else its first
+/// required wheel.
 fn main_package_version(lock: &Lock, spec: &LayerSpec) -> Option<String> {
     if let Some(library) = &spec.library
         && let Some(deb) = lock

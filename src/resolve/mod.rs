@@ -2,6 +2,9 @@
 //!
 //! The versions in a previous lock are preferred, so that editing one key of the recipe changes as
 //! few versions as possible. Start reading at [`lock`].
+//!
+//! A recipe is the user's description of an image. The result, called a lock, lets every later
+//! build install the same files.
 
 pub mod apt;
 mod base;

@@ -1,4 +1,8 @@
 //! Locks a whole recipe: first the final image, then each of its stages.
+//!
+//! A lock records the exact version and hash of everything that a recipe (the description of an
+//! image) installs. A stage is a separate image that is built first, as in a multi-stage
+//! Dockerfile.
 
 use super::base::{drop_wheels_in_base, inspect_base_stack};
 use super::cuda::{AttemptError, resolve_with_cuda_fallback};
@@ -18,8 +22,8 @@ pub struct Resolver<'a> {
 
 /// Locks `recipe` and its stages, keeping the versions in `previous` wherever they still fit.
 ///
-/// With `update`, those versions are ignored, and `previous` only supplies the date of a lock that
-/// has not changed.
+/// With `update`, those versions are ignored. `previous` is then used only to keep the old date if
+/// the new lock turns out the same.
 pub async fn lock(
     resolver: Resolver<'_>,
     recipe: &Recipe,
@@ -44,7 +48,8 @@ pub async fn lock(
     stages::add_compiler_stage(resolver, recipe, &mut lock, previous, update).await?;
     stages::assign_sdists(resolver.context, recipe, &mut lock, previous);
 
-    // A stage has no GPU, so only the final image's environment variables have to be checked.
+    // Record that the recipe's `env` has been checked. A stage runs without a GPU, so only the
+    // final image needs that check.
     lock.stack.env_judged = true;
     if lock
         .with_stages()
@@ -63,12 +68,13 @@ pub async fn resolve_stage(
     update: bool,
 ) -> Result<Lock, AttemptError> {
     let inputs = lock_inputs(recipe);
-    let has_same_system = |lock: &&Lock| {
+    let has_same_os_and_arch = |lock: &&Lock| {
         ["os", "arch"]
             .iter()
             .all(|key| lock.asked.get(*key) == inputs.get(*key))
     };
-    let previous = previous.filter(has_same_system);
+    let previous = previous.filter(has_same_os_and_arch);
+    // Only a recipe that reuses the base image's CUDA, cuDNN or Python has to inspect that image.
     if !recipe.takes_from_base() {
         let locker = Locker::new(
             resolver,

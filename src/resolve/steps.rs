@@ -1,5 +1,8 @@
 //! Locks what a recipe's steps read: the URLs that they download and the images that they copy
 //! from.
+//!
+//! A step is a custom build instruction in the recipe, like a line of a Dockerfile. Locking records
+//! a hash for each input, so that later builds get the same bytes.
 
 use std::collections::BTreeMap;
 
@@ -9,6 +12,7 @@ use crate::model::Result;
 use crate::plan::lock::{LockedBase, LockedDownload};
 
 impl Locker<'_> {
+    /// Returns the size and hash of each download. A URL in the previous lock is not fetched again.
     pub async fn lock_downloads(&self) -> Result<Vec<LockedDownload>> {
         let addresses: BTreeMap<_, _> = self
             .recipe
@@ -31,6 +35,7 @@ impl Locker<'_> {
         Ok(downloads)
     }
 
+    /// Locks each image that a step copies files from, in the same way as a base image.
     pub async fn lock_copied_images(&self) -> Result<Vec<LockedBase>> {
         let references: BTreeMap<_, _> = self
             .recipe

@@ -1,4 +1,7 @@
 //! Reads the contents of `.deb` files without extracting anything to disk.
+//!
+//! A `.deb` is an `ar` archive whose members include `control.tar` (metadata) and `data.tar`
+//! (files).
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -40,7 +43,7 @@ pub fn read_member<T>(
     Err(io::Error::other(format!("it has no {member}")))
 }
 
-/// Returns the path and text of the first file in `member` that has one of `names`.
+/// Returns the path and text of the first file in `member` whose file name is in `names`.
 fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(String, String)>> {
     read_member(BufReader::new(File::open(deb)?), member, |archive| {
         for entry in tar::Archive::new(archive).entries()? {
@@ -74,18 +77,19 @@ pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebP
         blob.size,
         blob.sha256
     );
-    let outer = parse(&stanza)?;
-    let package = outer
+    let deb_itself = parse(&stanza)?;
+    let package = deb_itself
         .first()
         .ok_or_else(|| io::Error::other(format!("it is not for {arch}")))?;
+    // NVIDIA's installers have names such as `cuda-repo-ubuntu2404-12-9-local`.
     let is_installer = package.name.contains("-repo-");
     if !is_installer {
-        return Ok(outer);
+        return Ok(deb_itself);
     }
 
-    let (index, text) = find_text(deb, "data.tar", &["Packages", "Packages.gz"])?
+    let (index_path, text) = find_text(deb, "data.tar", &["Packages", "Packages.gz"])?
         .ok_or_else(|| io::Error::other("it holds no index"))?;
-    let folder = index.rsplit_once('/').map_or("", |(folder, _)| folder);
+    let folder = index_path.rsplit_once('/').map_or("", |(folder, _)| folder);
     let mut packages = parse(&text)?;
     for (path, _) in packages
         .iter_mut()

@@ -1,6 +1,9 @@
 //! Decides which signatures on an apt repository's index are trusted.
 //!
 //! Trust comes from a list of fingerprints, so the keys themselves may be fetched from anywhere.
+//!
+//! A certificate is an OpenPGP primary key with its subkeys. A binding is a signature by the
+//! primary key that vouches for a key and sets its expiry. Armour is OpenPGP's Base64 text form.
 
 use crate::formats::openpgp::{Certificate, Cleartext, PgpPublicKey, Signature, SignatureFailure};
 use crate::model::facts::DistroFamily;
@@ -67,8 +70,8 @@ impl Keyring {
 
     /// Returns the text of a clear-signed file, if a valid key of this keyring signed it with a
     /// secure hash. Otherwise returns the reason for rejecting it.
-    pub fn verify(&self, signed: &[u8], now: jiff::Timestamp) -> Result<String, String> {
-        let message = parse(signed)?;
+    pub fn verify(&self, signed_file: &[u8], now: jiff::Timestamp) -> Result<String, String> {
+        let message = parse(signed_file)?;
         let mut rejection = "no trusted key has signed it".to_owned();
         for signature in message.signatures() {
             for key in &self.0 {
@@ -94,12 +97,12 @@ impl Keyring {
 }
 
 /// Returns the text of a clear-signed file without verifying it. Use it only to find the keys.
-pub fn unverified_text(signed: &[u8]) -> Result<String, String> {
-    Ok(parse(signed)?.text())
+pub fn unverified_text(signed_file: &[u8]) -> Result<String, String> {
+    Ok(parse(signed_file)?.text())
 }
 
-fn parse(signed: &[u8]) -> Result<Cleartext, String> {
-    Cleartext::parse(signed).ok_or_else(|| "it is not a signed file".into())
+fn parse(signed_file: &[u8]) -> Result<Cleartext, String> {
+    Cleartext::parse(signed_file).ok_or_else(|| "it is not a signed file".into())
 }
 
 /// Verifies that `key` or one of its subkeys made the signature, and returns whether that signer is
@@ -145,8 +148,8 @@ pub(super) fn is_certificate_valid(key: &Certificate, now: jiff::Timestamp) -> b
     !key.is_revoked() && is_key_valid(&key.primary, &self_signatures, now)
 }
 
-/// Returns whether a key is bound, and neither revoked nor expired. Its newest binding signature
-/// determines when it expires.
+/// Returns whether a key has a binding, and is neither revoked nor expired. Its newest binding
+/// signature determines when it expires.
 fn is_key_valid(key: &PgpPublicKey, bindings: &[&Signature], now: jiff::Timestamp) -> bool {
     let is_revoked = bindings.iter().any(|signature| signature.revokes_subkey());
     let newest = bindings

@@ -209,7 +209,7 @@ fn ubuntus_real_indexes_verify() {
         };
         let release = ReleaseFile::parse(&keys.verify(&signed, Timestamp::now()).unwrap()).unwrap();
         assert_eq!(
-            (release.codename.as_deref(), release.by_hash),
+            (release.codename.as_deref(), release.serves_by_hash),
             (Some(codename), true)
         );
         assert_eq!(

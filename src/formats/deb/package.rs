@@ -1,4 +1,6 @@
 //! Parses package stanzas from an apt index or from dpkg's status file.
+//!
+//! A stanza is the block of `Field: value` lines that describes one package.
 
 use std::fmt;
 
@@ -19,7 +21,7 @@ pub enum Origin {
     /// The package is already installed in the base image.
     #[serde(skip)]
     Base,
-    /// The package is in a `.deb` file that the recipe names.
+    /// The package is in a `.deb` file that the recipe specifies.
     Installer,
     Nvidia,
     Ubuntu,
@@ -64,10 +66,11 @@ impl DebPackage {
         let mut packages = Vec::new();
         for stanza in iter_paragraphs_borrowed(text) {
             let stanza = stanza.map_err(|error| error.to_string())?;
-            let is_installed = stanza
+            // Only dpkg's status file has `Status`, and that file also lists removed packages.
+            let is_present = stanza
                 .get_single("Status")
                 .is_none_or(|status| status.ends_with(" installed"));
-            if is_installed
+            if is_present
                 && stanza
                     .get_single("Architecture")
                     .is_some_and(|stanza_arch| stanza_arch == "all" || stanza_arch == arch_name)
@@ -131,8 +134,8 @@ impl DebPackage {
         })
     }
 
-    /// Formats the package as a tab-separated line of a catalog. The path comes last, because it is
-    /// the only field that may contain a tab.
+    /// Formats the package as a tab-separated line of a catalog, the cached form of an apt index.
+    /// The path comes last, because it is the only field that may contain a tab.
     pub fn to_line(&self) -> String {
         let Self {
             name,
@@ -158,6 +161,7 @@ impl DebPackage {
         )
     }
 
+    /// Returns true if a line from [`Self::to_line`] is for a package marked `Essential: yes`.
     pub fn line_is_essential(line: &str) -> bool {
         line.split('\t').nth(1) == Some(ESSENTIAL)
     }

@@ -1,4 +1,4 @@
-//! Parses the fields that relate packages to each other, such as `Depends: a (>= 1) | b, c`.
+//! Parses the fields that relate Debian packages to each other, such as `Depends: a (>= 1) | b, c`.
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::fmt;
@@ -7,7 +7,8 @@ use super::is_package_name;
 use crate::model::DebVersion;
 use crate::model::facts::Arch;
 
-/// Each operator and the orderings that it admits. Bare `<` and `>` are obsolete spellings.
+/// Each operator, with the results of comparing a version to the bound that satisfy it. Bare `<`
+/// and `>` are obsolete spellings.
 const OPERATORS: [(&str, &[Ordering]); 7] = [
     ("<<", &[Less]),
     ("<=", &[Less, Equal]),
@@ -59,12 +60,15 @@ impl Relation {
         let (name, bound) = text
             .split_once('(')
             .map_or((text, None), |(name, bound)| (name, Some(bound)));
-        let (bare_name, qualifier) = name.trim().split_once(':').unwrap_or((name.trim(), "any"));
-        if !is_package_name(bare_name) || !is_package_name(qualifier) {
+        let (bare_name, arch_qualifier) =
+            name.trim().split_once(':').unwrap_or((name.trim(), "any"));
+        if !is_package_name(bare_name) || !is_package_name(arch_qualifier) {
             return Err(malformed());
         }
-        // Another architecture's package keeps its suffix, and so matches nothing.
-        let is_for_arch = matches!(qualifier, "any" | "native") || qualifier == arch.to_string();
+        // A name for another architecture, such as `libc6:i386`, keeps its suffix and so matches no
+        // package.
+        let is_for_arch =
+            matches!(arch_qualifier, "any" | "native") || arch_qualifier == arch.to_string();
         let bound = bound
             .map(|bound| parse_bound(bound).ok_or_else(malformed))
             .transpose()?;
@@ -82,16 +86,20 @@ impl Relation {
     pub fn lower_bound(&self) -> Option<&DebVersion> {
         self.bound
             .as_ref()
-            .filter(|(admitted, _)| admitted.contains(&Equal) && !admitted.contains(&Less))
+            .filter(|(allowed_orderings, _)| {
+                allowed_orderings.contains(&Equal) && !allowed_orderings.contains(&Less)
+            })
             .map(|(_, version)| version)
     }
 
     /// Returns true if `version` meets the bound. `None` stands for a name that is provided without
     /// a version, which meets only a relation that has no bound.
     pub fn admits(&self, version: Option<&DebVersion>) -> bool {
-        self.bound.as_ref().is_none_or(|(admitted, bound)| {
-            version.is_some_and(|version| admitted.contains(&version.cmp(bound)))
-        })
+        self.bound
+            .as_ref()
+            .is_none_or(|(allowed_orderings, bound)| {
+                version.is_some_and(|version| allowed_orderings.contains(&version.cmp(bound)))
+            })
     }
 }
 
@@ -107,12 +115,12 @@ fn parse_bound(text: &str) -> Option<(&'static [Ordering], DebVersion)> {
 impl fmt::Display for Relation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.name)?;
-        let Some((admitted, version)) = &self.bound else {
+        let Some((allowed_orderings, version)) = &self.bound else {
             return Ok(());
         };
         let operator = OPERATORS
             .iter()
-            .find(|(_, orderings)| orderings == admitted)
+            .find(|(_, orderings)| orderings == allowed_orderings)
             .map_or("", |(operator, _)| operator);
         write!(f, " ({operator} {version})")
     }

@@ -1,4 +1,5 @@
-//! Parses a repository's `Release` file, which lists the hashes of its indexes.
+//! Parses an apt repository's `Release` file, which lists the hashes of its indexes (`Packages`
+//! files).
 
 use std::collections::HashMap;
 
@@ -11,7 +12,7 @@ pub struct ReleaseFile {
     pub codename: Option<String>,
     pub valid_until: Option<Timestamp>,
     /// Whether the repository also serves each index under its hash.
-    pub by_hash: bool,
+    pub serves_by_hash: bool,
     files: HashMap<String, Blob>,
 }
 
@@ -40,7 +41,7 @@ impl ReleaseFile {
                 .map(parse_date)
                 .transpose()?
                 .map(|date| date.timestamp()),
-            by_hash: stanza.get_single("Acquire-By-Hash") == Some("yes"),
+            serves_by_hash: stanza.get_single("Acquire-By-Hash") == Some("yes"),
             files: stanza
                 .get("SHA256")
                 .ok_or("it lists no SHA-256 hashes")?

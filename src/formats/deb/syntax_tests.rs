@@ -115,7 +115,7 @@ proptest! {
     }
 
     #[test]
-    fn whatever_parses_prints_as_the_same_relation(
+    fn parsed_relations_round_trip_through_display(
         text in "(a|é|1|:any|:| |\\(|\\)|\\(>=|\\(<|=|,|\\|){0,8}",
     ) {
         for relation in field(&text).unwrap_or_default().concat() {
@@ -191,7 +191,7 @@ fn control(name: &str, arch: &str) -> String {
 }
 
 #[test]
-fn a_plain_deb_offers_itself_whatever_its_compression() {
+fn a_plain_deb_lists_its_own_package_with_any_compression() {
     for ending in ["", ".gz", ".xz", ".zst"] {
         let bytes = deb(&control("libcudnn8", "amd64"), &[], ending);
         assert_eq!(
@@ -202,7 +202,7 @@ fn a_plain_deb_offers_itself_whatever_its_compression() {
 }
 
 #[test]
-fn an_installer_offers_the_repository_inside_it() {
+fn an_installer_lists_the_packages_of_its_embedded_repository() {
     let inner = Blob::of(b"inner");
     let index = format!(
         "Package: a\nVersion: 2\nArchitecture: all\nFilename: ./a.deb\nSize: 5\nSHA256: {}\n",
@@ -230,7 +230,7 @@ fn an_installer_offers_the_repository_inside_it() {
 }
 
 #[test]
-fn a_wrong_deb_is_an_error() {
+fn an_unusable_deb_is_an_error() {
     let error_of = |bytes: &[u8]| scan(bytes).unwrap_err().to_string();
     assert_eq!(
         error_of(&deb(&control("a", "arm64"), &[], ".gz")),

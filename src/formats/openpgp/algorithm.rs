@@ -1,5 +1,5 @@
-//! Verifies signatures with aws-lc, after converting OpenPGP's keys and signatures to the encodings
-//! that aws-lc expects.
+//! Verifies signatures with the aws-lc cryptography library, after converting OpenPGP's keys and
+//! signatures to the encodings that aws-lc expects.
 
 use aws_lc_rs::digest;
 use aws_lc_rs::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
@@ -63,14 +63,14 @@ pub fn salt_length(hash: u8) -> Option<usize> {
 /// Re-encodes a signature's value so that each integer is prefixed with its exact bit length.
 /// Returns `None` if the value is truncated, or if the algorithm's signatures are not integers.
 pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
-    let count = match algorithm {
+    let integer_count = match algorithm {
         RSA | RSA_SIGN_ONLY => 1,
         DSA | ECDSA | EDDSA_LEGACY => 2,
         _ => return None,
     };
     let mut reader = PacketReader(value);
     let mut bytes = Vec::new();
-    for _ in 0..count {
+    for _ in 0..integer_count {
         let digits = reader.integer()?;
         let bits = digits
             .first()
@@ -112,6 +112,7 @@ pub fn verify(
             let s = integer(&mut value)?;
             match (key.algorithm, curve.as_str(), point) {
                 (ECDSA, ..) => verify_ecdsa(&curve, point, hash, message, [r, s]),
+                // OpenPGP puts the byte 0x40 before an Ed25519 point.
                 (_, "Ed25519", [0x40, point @ ..]) => verify_ed25519(
                     point,
                     hash,
@@ -178,8 +179,14 @@ fn verify_ecdsa(
         };
         integers.extend([&[0x02, (sign.len() + digits.len()) as u8], sign, digits].concat());
     }
-    let long_length: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };
-    let sequence = [&[0x30], long_length, &[integers.len() as u8], &integers].concat();
+    let long_length_prefix: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };
+    let sequence = [
+        &[0x30],
+        long_length_prefix,
+        &[integers.len() as u8],
+        &integers,
+    ]
+    .concat();
     UnparsedPublicKey::new(scheme, point)
         .verify(message, &sequence)
         .map_err(|_| SignatureFailure::Invalid)
@@ -192,13 +199,13 @@ fn verify_ed25519(
     message: &[u8],
     value: &[u8],
 ) -> Result<(), SignatureFailure> {
-    let function = match hash {
+    let hash_function = match hash {
         SHA256 => &digest::SHA256,
         SHA384 => &digest::SHA384,
         SHA512 => &digest::SHA512,
         _ => return Err(unsupported_error("Ed25519", hash)),
     };
-    let digest = digest::digest(function, message);
+    let digest = digest::digest(hash_function, message);
     UnparsedPublicKey::new(&signature::ED25519, point)
         .verify(digest.as_ref(), value)
         .map_err(|_| SignatureFailure::Invalid)

@@ -1,5 +1,5 @@
-//! Encodes and decodes ASCII armour, which is Base64 between a `BEGIN` line and an `END` line (RFC
-//! 9580, section 6).
+//! Encodes and decodes OpenPGP's ASCII armour, which is Base64 between a `BEGIN` line and an `END`
+//! line (RFC 9580, section 6).
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -32,9 +32,10 @@ pub fn decode(block: &str, label: &str) -> Option<Vec<u8>> {
     BASE64_STANDARD.decode(lines.concat()).ok()
 }
 
-/// Encodes `bytes` as an armoured block. Locks and images store the result, so its layout must not
-/// change.
+/// Encodes `bytes` as an armoured block. Lock files and images store the result, so its layout must
+/// not change.
 pub fn encode(bytes: &[u8], label: &str) -> String {
+    // 48 bytes make one line of 64 Base64 characters.
     let lines: String = bytes
         .chunks(48)
         .map(|line| BASE64_STANDARD.encode(line) + "\n")

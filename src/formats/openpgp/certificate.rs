@@ -1,5 +1,8 @@
-//! Parses certificates. A certificate is a primary key with its user IDs, its subkeys and their
-//! signatures (RFC 9580, section 10.1).
+//! Parses OpenPGP certificates. A certificate is a primary key with its user IDs, its subkeys and
+//! their signatures (RFC 9580, section 10.1).
+//!
+//! Armour is OpenPGP's Base64 text form. A back signature is one that a subkey makes over its
+//! primary key.
 
 use std::iter::{self, Peekable};
 
@@ -16,7 +19,7 @@ pub struct Certificate {
     pub primary: PgpPublicKey,
     pub subkeys: Vec<Subkey>,
     /// The primary key's packet and the signatures that apply directly to it.
-    head: SignedPacket,
+    primary_packet: SignedPacket,
     /// The user IDs, followed by the user attributes.
     users: Vec<SignedPacket>,
 }
@@ -67,22 +70,26 @@ impl Certificate {
         let mut certificates = Vec::new();
         while packets.peek().is_some() {
             match SignedPacket::read(&mut packets, &[packet::PUBLIC_KEY]) {
-                Some(head) => certificates.extend(Self::read(head, &mut packets)),
+                Some(primary_packet) => {
+                    certificates.extend(Self::read(primary_packet, &mut packets))
+                }
                 None => _ = packets.next(),
             }
         }
         certificates
     }
 
-    /// Reads the user IDs and subkeys that follow the primary key `head`.
+    /// Reads the user IDs and subkeys that follow the primary key in `primary_packet`.
     ///
-    /// The filtering and ordering here determine the text of [`Self::armoured`], which locks store.
+    /// The filtering and ordering here determine the text of [`Self::armoured`], which is stored in
+    /// lock files and so must not change.
     fn read(
-        mut head: SignedPacket,
+        mut primary_packet: SignedPacket,
         packets: &mut Peekable<impl Iterator<Item = Packet>>,
     ) -> Option<Self> {
-        let primary = PgpPublicKey::parse(&head.packet.body)?;
-        head.signatures
+        let primary = PgpPublicKey::parse(&primary_packet.packet.body)?;
+        primary_packet
+            .signatures
             .sort_by_key(|(_, signature)| signature.kind != KEY_REVOCATION);
         let mut users = Vec::new();
         while let Some(mut user) =
@@ -107,7 +114,7 @@ impl Certificate {
         Some(Self {
             primary,
             subkeys,
-            head,
+            primary_packet,
             users,
         })
     }
@@ -116,7 +123,10 @@ impl Certificate {
     pub fn armoured(&self) -> String {
         let mut bytes = Vec::new();
         let subkeys = self.subkeys.iter().map(|subkey| &subkey.signed_packet);
-        for signed_packet in iter::once(&self.head).chain(&self.users).chain(subkeys) {
+        for signed_packet in iter::once(&self.primary_packet)
+            .chain(&self.users)
+            .chain(subkeys)
+        {
             signed_packet.packet.write(&mut bytes);
             for (packet, signature) in &signed_packet.signatures {
                 Packet {
@@ -130,9 +140,9 @@ impl Certificate {
     }
 
     /// Returns whether the certificate has a key revocation. The revocation is not verified,
-    /// because a designated revoker's key may have made it.
+    /// because the owner may have authorised another key to make it.
     pub fn is_revoked(&self) -> bool {
-        self.head
+        self.primary_packet
             .signatures()
             .any(|signature| signature.kind == KEY_REVOCATION)
     }
@@ -147,6 +157,7 @@ impl Certificate {
             .filter(|user| user.packet.tag == packet::USER_ID)
             .flat_map(move |user| {
                 let name = &user.packet.body;
+                // The RFC prescribes the byte 0xb4 before a user ID (section 5.2.4).
                 let data = [
                     &key.hashed_form[..],
                     &[0xb4],
@@ -160,7 +171,7 @@ impl Certificate {
                         .map(|()| signature)
                 })
             });
-        user_id_signatures.chain(self.head.signatures().map(|signature| {
+        user_id_signatures.chain(self.primary_packet.signatures().map(|signature| {
             signature
                 .verify(&[DIRECT_KEY], key, &key.hashed_form)
                 .map(|()| signature)

@@ -1,4 +1,6 @@
 //! Parses clear-signed files, such as apt's `InRelease` (RFC 9580, section 7).
+//!
+//! A clear-signed file is readable text followed by its OpenPGP signatures in Base64.
 
 use super::packet::{self, Packet, PacketReader};
 use super::signature::{BINARY, TEXT};
@@ -17,11 +19,12 @@ impl Cleartext {
     /// message or follows its signatures.
     pub fn parse(file: &[u8]) -> Option<Self> {
         let file = str::from_utf8(file).ok()?;
-        let (message, block) = file.split_at_checked(file.find("\n-----")? + 1)?;
+        let (message, signature_block) = file.split_at_checked(file.find("\n-----")? + 1)?;
         let mut lines = message.lines();
         if lines.next()?.trim_ascii_end() != armour::begin_line("SIGNED MESSAGE") {
             return None;
         }
+        // Only `Hash:` headers may precede the empty line that starts the text.
         loop {
             let header = lines.next()?.trim_ascii_end();
             if header.is_empty() {
@@ -40,7 +43,7 @@ impl Cleartext {
             .map(|line| line.trim_end_matches([' ', '\t']))
             .collect();
 
-        let packets = armour::decode(block, armour::SIGNATURE)?;
+        let packets = armour::decode(signature_block, armour::SIGNATURE)?;
         let mut reader = PacketReader(&packets);
         let mut signatures = Vec::new();
         while !reader.0.is_empty() {

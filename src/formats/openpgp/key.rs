@@ -1,4 +1,4 @@
-//! Parses the packet of a version 4 or version 6 public key (RFC 9580, section 5.5).
+//! Parses the packet of a version 4 or version 6 OpenPGP public key (RFC 9580, section 5.5).
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
@@ -24,7 +24,8 @@ impl PgpPublicKey {
         let version = reader.byte()?;
         let created = reader.number(4)?;
         let algorithm = reader.byte()?;
-        let (material, hashed_form, hash) = match version {
+        // The RFC prescribes the prefix bytes 0x99 and 0x9b (section 5.5.4).
+        let (material, hashed_form, fingerprint_algorithm) = match version {
             4 => {
                 let length = u16::try_from(body.len()).ok()?.to_be_bytes();
                 (
@@ -43,7 +44,9 @@ impl PgpPublicKey {
             }
             _ => return None,
         };
-        let fingerprint = digest(hash, &hashed_form).as_ref().to_vec();
+        let fingerprint = digest(fingerprint_algorithm, &hashed_form)
+            .as_ref()
+            .to_vec();
         Some(Self {
             fingerprint,
             created,
@@ -56,11 +59,11 @@ impl PgpPublicKey {
 
     /// Returns whether `issuer` is this key's fingerprint or its key ID.
     pub(super) fn matches_issuer(&self, issuer: &[u8]) -> bool {
-        let id = if self.version == 4 {
+        let key_id = if self.version == 4 {
             self.fingerprint.last_chunk::<8>()
         } else {
             self.fingerprint.first_chunk()
         };
-        issuer == self.fingerprint || id.is_some_and(|id| issuer == id)
+        issuer == self.fingerprint || key_id.is_some_and(|key_id| issuer == key_id)
     }
 }

@@ -1,6 +1,7 @@
 //! Reads and writes OpenPGP packets, and reads the basic field types inside them (RFC 9580,
 //! sections 3 and 4).
 
+// Packet tags, which identify a packet's type (section 5).
 pub const SIGNATURE: u8 = 2;
 pub const PUBLIC_KEY: u8 = 6;
 pub const MARKER: u8 = 10;
@@ -13,10 +14,10 @@ pub const PADDING: u8 = 21;
 pub const FIRST_OPTIONAL: u8 = 40;
 
 /// A cursor over the bytes that remain to be read. Each method returns `None` if they run out.
-pub struct PacketReader<'a>(pub &'a [u8]);
+pub struct PacketReader<'byte3>(pub &'byte3 [u8]);
 
-impl<'a> PacketReader<'a> {
-    pub fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+impl<'byte3> PacketReader<'byte3> {
+    pub fn take(&mut self, count: usize) -> Option<&'byte3 [u8]> {
         self.0.split_off(..count)
     }
 
@@ -34,14 +35,14 @@ impl<'a> PacketReader<'a> {
     }
 
     /// Reads a length of `width` bytes, and then that many bytes.
-    pub fn length_prefixed(&mut self, width: usize) -> Option<&'a [u8]> {
+    pub fn length_prefixed(&mut self, width: usize) -> Option<&'byte3 [u8]> {
         let count = self.number(width)?;
         self.take(count as usize)
     }
 
     /// Reads a length of one, two or five bytes, as packets and subpackets encode it, and then that
     /// many bytes.
-    pub fn variable_length_prefixed(&mut self) -> Option<&'a [u8]> {
+    pub fn variable_length_prefixed(&mut self) -> Option<&'byte3 [u8]> {
         let count = match self.number(1)? {
             first @ 0..192 => first,
             255 => self.number(4)?,
@@ -51,13 +52,13 @@ impl<'a> PacketReader<'a> {
     }
 
     /// Reads a multiprecision integer, and returns its bytes without leading zeros.
-    pub fn integer(&mut self) -> Option<&'a [u8]> {
+    pub fn integer(&mut self) -> Option<&'byte3 [u8]> {
         let bits = self.number(2)?;
-        let mut digits = self.take(bits.div_ceil(8) as usize)?;
-        while let [0, rest @ ..] = digits {
-            digits = rest;
+        let mut magnitude = self.take(bits.div_ceil(8) as usize)?;
+        while let [0, rest @ ..] = magnitude {
+            magnitude = rest;
         }
-        Some(digits)
+        Some(magnitude)
     }
 }
 
@@ -76,6 +77,8 @@ impl Packet {
     /// may use them.
     pub fn read(reader: &mut PacketReader) -> Option<Self> {
         let first = reader.byte()?;
+        // The top two bits select the header format: 0b10 is legacy, and 0b11 is current. In the
+        // current format, a length byte from 224 to 254 starts a partial length.
         let (tag, body) = match first >> 6 {
             0b10 => (
                 (first >> 2) & 0x0f,
@@ -96,20 +99,20 @@ impl Packet {
     /// Appends the packet to `output`, with its length in the shortest encoding.
     pub fn write(&self, output: &mut Vec<u8>) {
         let length = self.body.len() as u32;
-        let [a, b, c, d] = length.to_be_bytes();
+        let [byte3, byte2, byte1, byte0] = length.to_be_bytes();
         if self.has_legacy_header {
             let first = 0x80 | (self.tag << 2);
             match length {
-                0..0x100 => output.extend([first, d]),
-                0x100..0x1_0000 => output.extend([first | 1, c, d]),
-                _ => output.extend([first | 2, a, b, c, d]),
+                0..0x100 => output.extend([first, byte0]),
+                0x100..0x1_0000 => output.extend([first | 1, byte1, byte0]),
+                _ => output.extend([first | 2, byte3, byte2, byte1, byte0]),
             }
         } else {
             output.push(0xc0 | self.tag);
             match length {
-                0..192 => output.push(d),
+                0..192 => output.push(byte0),
                 192..8384 => output.extend((length as u16 - 192 + (192 << 8)).to_be_bytes()),
-                _ => output.extend([255, a, b, c, d]),
+                _ => output.extend([255, byte3, byte2, byte1, byte0]),
             }
         }
         output.extend(&self.body);

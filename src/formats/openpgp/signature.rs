@@ -1,4 +1,8 @@
-//! Parses and verifies signature packets (RFC 9580, section 5.2).
+//! Parses and verifies OpenPGP signature packets (RFC 9580, section 5.2).
+//!
+//! A signature's attributes are subpackets, in two areas. The signature covers the hashed area but
+//! not the unhashed one. The bound key is the key that a self-signature or subkey binding applies
+//! to.
 
 use super::packet::PacketReader;
 use super::{PgpPublicKey, SignatureFailure, algorithm};
@@ -60,7 +64,8 @@ impl Signature {
             version: reader.byte()?,
             ..Self::default()
         };
-        let width = match signature.version {
+        // The number of bytes in the length field of each subpacket area.
+        let length_width = match signature.version {
             2 | 3 => return signature.with_legacy_fields(reader),
             4 => 2,
             6 => 4,
@@ -69,11 +74,11 @@ impl Signature {
         signature.kind = reader.byte()?;
         signature.algorithm = reader.byte()?;
         signature.hash = reader.byte()?;
-        signature.read_subpackets(reader.length_prefixed(width)?, true)?;
+        signature.read_subpackets(reader.length_prefixed(length_width)?, true)?;
         let hashed = body.get(..body.len() - reader.0.len())?;
         let length = u32::try_from(hashed.len()).ok()?.to_be_bytes();
         signature.trailer = [hashed, &[signature.version, 0xff], &length].concat();
-        signature.read_subpackets(reader.length_prefixed(width)?, false)?;
+        signature.read_subpackets(reader.length_prefixed(length_width)?, false)?;
         // Skip the digest's first two bytes, which are not signed and prove nothing.
         reader.take(2)?;
         if signature.version == 6 {
@@ -113,6 +118,7 @@ impl Signature {
                 CREATION_TIME => self.created = Some(seconds()?),
                 EXPIRATION_TIME => self.lifetime = Some(seconds()?),
                 KEY_EXPIRATION_TIME => self.key_lifetime = Some(seconds()?),
+                // The flag 0x02 means that the key may sign data.
                 KEY_FLAGS => {
                     self.allows_signing |= data.first().is_some_and(|flags| flags & 0x02 != 0)
                 }
@@ -125,8 +131,8 @@ impl Signature {
         Some(())
     }
 
-    /// Returns `body`, from which this signature was parsed, with exact integer lengths. Some
-    /// signers overstate them.
+    /// Returns `body`, from which this signature was parsed, with the bit length of each integer
+    /// corrected. Some signing programs write a length that is too large.
     pub(super) fn normalised(&self, body: &[u8]) -> Vec<u8> {
         match (
             body.strip_suffix(&self.value[..]),

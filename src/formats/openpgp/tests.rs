@@ -115,7 +115,7 @@ fn each_supported_algorithm_agrees_with_gpg() {
 }
 
 #[test]
-fn an_unsupported_algorithm_is_named() {
+fn the_error_identifies_an_unsupported_algorithm() {
     if skip::lacks_program("gpg") {
         return;
     }
@@ -299,7 +299,7 @@ fn an_overstated_integer_is_written_with_its_exact_length() {
 }
 
 #[test]
-fn damage_never_panics_and_never_verifies_another_text() {
+fn damaged_input_never_panics_or_verifies_altered_text() {
     let mut samples = vec![(
         armour::decode(V6_KEY, armour::PUBLIC_KEY).unwrap(),
         V6_MESSAGE.as_bytes().to_vec(),

@@ -10,12 +10,12 @@ use tar::{EntryType, Header};
 
 pub use reading::{for_each_entry, for_each_layer_entry};
 
-const BLOCK: u64 = 512;
+const BLOCK_BYTES: u64 = 512;
 /// The name prefix of a whiteout, which is a file that marks a lower layer's path as deleted.
 pub const WHITEOUT: &[u8] = b".wh.";
 
-/// A path relative to the root, with no slash at either end. It is bytes, as on Linux, whatever
-/// system cudabox runs on.
+/// A path relative to the root, with no slash at either end. It is stored as bytes, as Linux does,
+/// on every system that cudabox runs on.
 pub type TarPath = Vec<u8>;
 
 /// The metadata of one file, folder or link in a tar.
@@ -25,7 +25,8 @@ pub struct TarEntry {
     /// The target of a symbolic or hard link. It is empty for other entries.
     pub link: Vec<u8>,
     pub header: Header,
-    /// The extended attributes, by the keys of their pax records.
+    /// The extended attributes, by their keys in the pax extended header, such as
+    /// `SCHILY.xattr.user.a`.
     pub attributes: BTreeMap<String, Vec<u8>>,
     /// The mtime in the archive that the entry was read from. It is not copied to `header`.
     pub modified: u64,
@@ -94,8 +95,8 @@ impl TarEntry {
                 String::from_utf8_lossy(&self.path)
             )));
         }
-        let padding = size.next_multiple_of(BLOCK) - size;
-        out.write_all(&[0; BLOCK as usize][..padding as usize])
+        let padding = size.next_multiple_of(BLOCK_BYTES) - size;
+        out.write_all(&[0; BLOCK_BYTES as usize][..padding as usize])
     }
 
     /// Writes the pax records and GNU long names that the entry needs, and then its own header.
@@ -120,14 +121,14 @@ impl TarEntry {
             (&path, &mut fields.name, EntryType::GNULongName),
             (&self.link, &mut fields.linkname, EntryType::GNULongLink),
         ];
-        for (name, field, long_kind) in names {
+        for (name, field, long_name_type) in names {
             let length = name.len().min(field.len());
             field[..length].copy_from_slice(&name[..length]);
             if name.len() > field.len() {
                 let long_name = [name, &b"\0"[..]].concat();
                 Self::new(
                     "././@LongLink",
-                    header(long_kind, long_name.len() as u64, false),
+                    header(long_name_type, long_name.len() as u64, false),
                 )
                 .write(out, &long_name[..])?;
             }
@@ -139,7 +140,7 @@ impl TarEntry {
 
 /// Writes the two empty blocks that end a tar.
 pub fn write_end(out: &mut dyn Write) -> io::Result<()> {
-    out.write_all(&[0; 2 * BLOCK as usize])
+    out.write_all(&[0; 2 * BLOCK_BYTES as usize])
 }
 
 /// Removes `.` and empty components from a path. Rejects a path that contains `..`, or that Docker

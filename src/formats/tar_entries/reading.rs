@@ -1,14 +1,18 @@
 //! Reads the entries of a tar.
 //!
 //! The `tar` crate's reader is not used, because it splits pax records at newlines and so drops
-//! every value that contains the byte 10. Capabilities and ACLs are binary, and often contain it.
+//! every value that contains a newline byte. File capabilities and ACLs are binary, and often
+//! contain that byte.
+//!
+//! A pax record is a `key=value` extension to a tar header. A whiteout is a file that marks a path
+//! in a lower image layer as deleted.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
 use tar::{EntryType, Header};
 
-use super::{BLOCK, TarEntry, TarPath, header, normalize_layer_path, normalize_path};
+use super::{BLOCK_BYTES, TarEntry, TarPath, header, normalize_layer_path, normalize_path};
 
 /// The size limit of a pax header or long name. Linux limits an attribute to 64 KiB, and a path to
 /// far less.
@@ -40,11 +44,11 @@ fn read(
 ) -> io::Result<()> {
     let mut records = PaxRecords::new();
     let mut offset = 0;
-    while let Some(raw) = next_header(archive)? {
-        offset += BLOCK;
-        let size = numeric_record(&records, "size").map_or_else(|| raw.entry_size(), Ok)?;
+    while let Some(raw_header) = next_header(archive)? {
+        offset += BLOCK_BYTES;
+        let size = numeric_record(&records, "size").map_or_else(|| raw_header.entry_size(), Ok)?;
         let mut data = (&mut *archive).take(size);
-        match raw.entry_type() {
+        match raw_header.entry_type() {
             EntryType::XGlobalHeader => {}
             EntryType::XHeader => records.extend(parse_pax_records(&read_metadata(&mut data)?)?),
             EntryType::GNULongName => {
@@ -55,33 +59,35 @@ fn read(
             }
             EntryType::GNUSparse => return Err(io::Error::other("it holds a sparse file")),
             _ => {
-                let entry = parse_entry(&raw, size, std::mem::take(&mut records), normalize)?;
+                let entry =
+                    parse_entry(&raw_header, size, std::mem::take(&mut records), normalize)?;
                 visit(TarEntry { offset, ..entry }, &mut data)?;
             }
         }
-        let padding = size.wrapping_neg() % BLOCK;
+        // The number of bytes up to the next multiple of `BLOCK_BYTES`.
+        let padding = size.wrapping_neg() % BLOCK_BYTES;
         let rest = data.limit().saturating_add(padding);
         if io::copy(&mut (&mut *archive).take(rest), &mut io::sink())? != rest {
-            return Err(truncated());
+            return Err(truncated_error());
         }
         offset += size + padding;
     }
     Ok(())
 }
 
-fn truncated() -> io::Error {
+fn truncated_error() -> io::Error {
     io::Error::other("its archive is truncated")
 }
 
 /// Reads a header and verifies its checksum. Returns `None` at the end of the archive.
 fn next_header(archive: &mut dyn Read) -> io::Result<Option<Header>> {
-    let mut block = Vec::with_capacity(BLOCK as usize);
-    archive.take(BLOCK).read_to_end(&mut block)?;
+    let mut block = Vec::with_capacity(BLOCK_BYTES as usize);
+    archive.take(BLOCK_BYTES).read_to_end(&mut block)?;
     if block.iter().all(|byte| *byte == 0) {
         return Ok(None);
     }
-    if block.len() as u64 != BLOCK {
-        return Err(truncated());
+    if block.len() as u64 != BLOCK_BYTES {
+        return Err(truncated_error());
     }
     let stored = Header::from_byte_slice(&block);
     let mut recomputed = stored.clone();
@@ -94,22 +100,25 @@ fn next_header(archive: &mut dyn Read) -> io::Result<Option<Header>> {
 
 /// Builds an entry with a reproducible header from a raw header and the records that precede it.
 fn parse_entry(
-    raw: &Header,
+    raw_header: &Header,
     size: u64,
     mut records: PaxRecords,
     normalize: fn(&[u8]) -> io::Result<TarPath>,
 ) -> io::Result<TarEntry> {
-    let kind = if raw.entry_type().is_contiguous() {
+    let kind = if raw_header.entry_type().is_contiguous() {
         EntryType::Regular
     } else {
-        raw.entry_type()
+        raw_header.entry_type()
     };
     let path = records
         .remove("path")
-        .unwrap_or_else(|| raw.path_bytes().into_owned());
-    let link = records
-        .remove("linkpath")
-        .unwrap_or_else(|| raw.link_name_bytes().unwrap_or_default().into_owned());
+        .unwrap_or_else(|| raw_header.path_bytes().into_owned());
+    let link = records.remove("linkpath").unwrap_or_else(|| {
+        raw_header
+            .link_name_bytes()
+            .unwrap_or_default()
+            .into_owned()
+    });
     let mut entry = TarEntry::new(
         normalize(&path)?,
         header(kind, if kind.is_file() { size } else { 0 }, false),
@@ -120,18 +129,18 @@ fn parse_entry(
         link
     };
     entry.modified = numeric_record(&records, "mtime")
-        .or(raw.mtime().ok())
+        .or(raw_header.mtime().ok())
         .unwrap_or_default();
     let new_header = &mut entry.header;
-    new_header.set_mode(raw.mode()? & 0o7777);
-    new_header.set_uid(numeric_record(&records, "uid").map_or_else(|| raw.uid(), Ok)?);
-    new_header.set_gid(numeric_record(&records, "gid").map_or_else(|| raw.gid(), Ok)?);
+    new_header.set_mode(raw_header.mode()? & 0o7777);
+    new_header.set_uid(numeric_record(&records, "uid").map_or_else(|| raw_header.uid(), Ok)?);
+    new_header.set_gid(numeric_record(&records, "gid").map_or_else(|| raw_header.gid(), Ok)?);
     // dpkg prefers the owner's names to the numeric ids, so the names are kept.
-    new_header.set_username(raw.username().ok().flatten().unwrap_or_default())?;
-    new_header.set_groupname(raw.groupname().ok().flatten().unwrap_or_default())?;
+    new_header.set_username(raw_header.username().ok().flatten().unwrap_or_default())?;
+    new_header.set_groupname(raw_header.groupname().ok().flatten().unwrap_or_default())?;
     if matches!(kind, EntryType::Char | EntryType::Block) {
-        new_header.set_device_major(raw.device_major()?.unwrap_or_default())?;
-        new_header.set_device_minor(raw.device_minor()?.unwrap_or_default())?;
+        new_header.set_device_major(raw_header.device_major()?.unwrap_or_default())?;
+        new_header.set_device_minor(raw_header.device_minor()?.unwrap_or_default())?;
     }
     records.retain(|key, _| {
         key.strip_prefix("SCHILY.xattr.")
@@ -207,7 +216,7 @@ mod tests {
         #![proptest_config(crate::tests::seeded(200))]
 
         #[test]
-        fn what_is_written_is_read_back_and_no_damage_panics(
+        fn entries_round_trip_and_damaged_archives_do_not_panic(
             path in "[a-z\n ]{1,150}",
             attributes in btree_map(
                 "SCHILY\\.xattr\\.user\\.[a-c]{1,3}", vec(8..12_u8, 0..9), 0..3,

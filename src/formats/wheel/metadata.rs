@@ -1,4 +1,7 @@
 //! Reads the version and requirements of a wheel or an sdist without running any of its code.
+//!
+//! An sdist is a Python source archive. Its build backend is the tool that builds it, such as
+//! setuptools.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -44,12 +47,12 @@ impl PackageMetadata {
     }
 
     /// Parses the text of a wheel's `METADATA` file.
-    pub fn of_wheel(info: &str) -> Self {
-        let version = header_values(info, "Version").find_map(|text| text.parse().ok());
+    pub fn of_wheel(metadata_text: &str) -> Self {
+        let version = header_values(metadata_text, "Version").find_map(|text| text.parse().ok());
         Self {
             version,
             requires: Some(
-                header_values(info, "Requires-Dist")
+                header_values(metadata_text, "Requires-Dist")
                     .map(String::from)
                     .collect(),
             ),
@@ -68,13 +71,13 @@ impl PackageMetadata {
             None if sdist.setup_py.is_some() => SdistPyProject::default(),
             None => return Err(io::Error::other("it has no pyproject.toml and no setup.py")),
         };
-        let info = sdist.pkg_info.as_deref().unwrap_or_default();
+        let metadata_text = sdist.pkg_info.as_deref().unwrap_or_default();
         let project_version = project
             .as_ref()
             .and_then(|project| project.version.as_deref());
         let build_system = build_system.unwrap_or_else(BuildSystem::legacy_default);
         Ok(Self {
-            version: header_values(info, "Version")
+            version: header_values(metadata_text, "Version")
                 .chain(project_version)
                 .find_map(|text| text.parse().ok()),
             requires: requirements(sdist, project.as_ref()),
@@ -90,23 +93,23 @@ impl PackageMetadata {
 }
 
 /// Returns the value of each header called `name` in a `METADATA` or `PKG-INFO` file.
-fn header_values<'a>(info: &'a str, name: &'a str) -> impl Iterator<Item = &'a str> {
-    let headers = info.lines().take_while(|line| !line.is_empty());
+fn header_values<'a>(metadata_text: &'a str, name: &'a str) -> impl Iterator<Item = &'a str> {
+    let headers = metadata_text.lines().take_while(|line| !line.is_empty());
     headers.filter_map(move |line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
 }
 
 /// Returns an sdist's run-time requirements, or `None` if none of its files states them.
 fn requirements(sdist: &Sdist, project: Option<&SdistProject>) -> Option<Vec<String>> {
-    let info = sdist.pkg_info.as_deref().unwrap_or_default();
-    let stated: Vec<_> = header_values(info, "Requires-Dist")
+    let metadata_text = sdist.pkg_info.as_deref().unwrap_or_default();
+    let from_pkg_info: Vec<_> = header_values(metadata_text, "Requires-Dist")
         .map(String::from)
         .collect();
-    if !stated.is_empty() {
-        return Some(stated);
+    if !from_pkg_info.is_empty() {
+        return Some(from_pkg_info);
     }
     // Older setuptools leaves the requirements out of PKG-INFO.
-    if let Some(listed) = &sdist.requires_txt {
-        return Some(parse_requires_txt(listed));
+    if let Some(requires_txt) = &sdist.requires_txt {
+        return Some(parse_requires_txt(requires_txt));
     }
     if let Some(project) =
         project.filter(|project| !project.dynamic.iter().any(|key| key == "dependencies"))
@@ -127,9 +130,10 @@ fn requirements(sdist: &Sdist, project: Option<&SdistProject>) -> Option<Vec<Str
         );
     }
     // From version 2.2 on, PKG-INFO is complete except for the fields that it marks as dynamic.
-    let is_complete = header_values(info, "Metadata-Version")
+    let is_complete = header_values(metadata_text, "Metadata-Version")
         .any(|version| leading_numbers(version) >= vec![2, 2])
-        && !header_values(info, "Dynamic").any(|name| name.eq_ignore_ascii_case("requires-dist"));
+        && !header_values(metadata_text, "Dynamic")
+            .any(|name| name.eq_ignore_ascii_case("requires-dist"));
     // setuptools writes no requires.txt for a package that needs nothing.
     (is_complete || sdist.has_egg_info).then(Vec::new)
 }
@@ -168,10 +172,11 @@ impl BuildSystem {
     }
 }
 
-/// Makes a requirement conditional on an extra and on a marker, either of which may be empty.
+/// Makes a requirement conditional on an extra and on a marker, either of which may be empty. For
+/// example, `pytest` with the extra `test` becomes `pytest ; extra == 'test'`.
 fn with_conditions(line: &str, extra: &str, marker: &str) -> String {
-    let (requirement, own_marker) = line.split_once(';').unwrap_or((line, ""));
-    let markers = [own_marker, marker]
+    let (requirement, existing_marker) = line.split_once(';').unwrap_or((line, ""));
+    let markers = [existing_marker, marker]
         .into_iter()
         .filter(|marker| !marker.is_empty());
     let mut conditions: Vec<_> = markers
@@ -209,10 +214,14 @@ fn parse_requires_txt(text: &str) -> Vec<String> {
 mod tests {
     use super::*;
 
-    fn requires(info: Option<&str>, listed: Option<&str>, project: &str) -> Option<Vec<String>> {
+    fn requires(
+        metadata_text: Option<&str>,
+        requires_txt: Option<&str>,
+        project: &str,
+    ) -> Option<Vec<String>> {
         let sdist = Sdist {
-            pkg_info: info.map(String::from),
-            requires_txt: listed.map(String::from),
+            pkg_info: metadata_text.map(String::from),
+            requires_txt: requires_txt.map(String::from),
             pyproject: Some(project.into()),
             ..Sdist::default()
         };
@@ -221,13 +230,16 @@ mod tests {
 
     #[test]
     fn requirements_are_found_wherever_a_backend_has_put_them() {
-        let info =
+        let metadata_text =
             "Version: 1.0\r\nRequires-Dist: a>1\r\n\r\nRequires-Dist: in the description\r\n";
-        assert_eq!(requires(Some(info), Some("b"), "").unwrap(), ["a>1"]);
-        let listed = "a\n\n[:python_version < '3.11']\nb\n[gpu]\nc\n";
+        assert_eq!(
+            requires(Some(metadata_text), Some("b"), "").unwrap(),
+            ["a>1"]
+        );
+        let requires_txt = "a\n\n[:python_version < '3.11']\nb\n[gpu]\nc\n";
         let expected = ["a", "b ; (python_version < '3.11')", "c ; extra == 'gpu'"];
         assert_eq!(
-            requires(Some("Version: 1.0"), Some(listed), "").unwrap(),
+            requires(Some("Version: 1.0"), Some(requires_txt), "").unwrap(),
             expected
         );
         let project = "[project]\ndependencies = ['a']\noptional-dependencies.gpu = ['c; os_name == \"posix\"']";

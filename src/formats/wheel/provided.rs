@@ -1,4 +1,5 @@
-//! Writes stub wheels, through which uv learns of packages that it must not download.
+//! Writes stub wheels, which have metadata but no code. They tell uv, the Python resolver, about
+//! packages that it must not download.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -55,7 +56,8 @@ impl ProvidedPackage {
         Ok(())
     }
 
-    /// Returns the extras that the markers of the requirements mention.
+    /// Returns the extras that the requirements mention, such as `test` for `pytest; extra ==
+    /// 'test'`.
     fn extras(&self) -> BTreeSet<String> {
         static EXTRA: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r#"extra *== *['"]([\w.-]+)"#).expect("a literal pattern"));

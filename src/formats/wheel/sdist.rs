@@ -1,4 +1,5 @@
-//! Reads the files in a source archive that show how it is built.
+//! Reads the build files of an sdist (a Python source archive), such as `setup.py`, to learn how
+//! the package is built.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -38,8 +39,8 @@ pub(super) struct Sdist {
     pub setup_cfg: Option<String>,
     pub requires_txt: Option<String>,
     pub has_egg_info: bool,
-    pub has_c: bool,
-    pub has_cuda: bool,
+    pub has_c_sources: bool,
+    pub has_cuda_sources: bool,
     /// Whether a build script uses nvcc. Many projects ship CUDA sources that are compiled only at
     /// run time.
     pub calls_nvcc: bool,
@@ -59,6 +60,7 @@ impl Sdist {
         let file = BufReader::new(File::open(path)?);
         let mut sdist = Self::default();
         let mut visit = |path: &Path, content: &mut dyn Read| {
+            // Skip the archive's single top-level folder.
             let relative_path: PathBuf = path.components().skip(1).collect();
             match relative_path
                 .strip_prefix(subdirectory.unwrap_or_default())
@@ -92,8 +94,8 @@ impl Sdist {
                 .expect("a literal pattern")
         });
         match path.rsplit_once('.').map(|(_, extension)| extension) {
-            Some("c" | "cc" | "cpp" | "cxx" | "pyx") => self.has_c = true,
-            Some("cu") => self.has_cuda = true,
+            Some("c" | "cc" | "cpp" | "cxx" | "pyx") => self.has_c_sources = true,
+            Some("cu") => self.has_cuda_sources = true,
             _ => {}
         }
         match path.split('/').collect::<Vec<_>>()[..] {
@@ -116,9 +118,9 @@ impl Sdist {
     }
 
     pub fn toolchain(&self) -> Toolchain {
-        if self.has_cuda && self.calls_nvcc {
+        if self.has_cuda_sources && self.calls_nvcc {
             Toolchain::Nvcc
-        } else if self.has_c {
+        } else if self.has_c_sources {
             Toolchain::Gcc
         } else {
             Toolchain::Python
@@ -148,7 +150,7 @@ impl Sdist {
             }
         }
         declared.extend(self.setup_requires());
-        // setuptools 82 dropped this module.
+        // setuptools 82 dropped `pkg_resources`.
         if self
             .setup_py
             .as_ref()
@@ -192,7 +194,7 @@ impl Sdist {
     }
 }
 
-/// Returns the normalised name of the package that a requirement names.
+/// Returns a requirement's normalised package name, such as `foo-bar` for `Foo_Bar>=1`.
 fn normalized_name(requirement: &str) -> String {
     let name = requirement
         .trim()

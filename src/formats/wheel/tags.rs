@@ -1,4 +1,8 @@
 //! Decides from a wheel's file name whether an image's Python can install it.
+//!
+//! The name ends with a Python tag, an ABI tag and a platform tag, as in
+//! `cp312-abi3-manylinux_2_28_x86_64.whl`. `abi3` is the stable ABI, which also works on later
+//! Python versions. An sdist is a source archive.
 
 use std::fmt;
 
@@ -22,11 +26,11 @@ impl Platform {
     /// Returns the value for uv's `--python-platform`.
     pub fn uv_platform_name(&self) -> String {
         /// The minor version of the newest glibc that uv has a platform name for.
-        const NEWEST_GLIBC: u32 = 40;
+        const NEWEST_GLIBC_MINOR: u32 = 40;
         format!(
             "{}-manylinux_2_{}",
             self.arch.uname(),
-            self.glibc.minor().min(NEWEST_GLIBC)
+            self.glibc.minor().min(NEWEST_GLIBC_MINOR)
         )
     }
 
@@ -52,17 +56,20 @@ impl Platform {
 
     fn rank_python(&self, tag: &str, abi: &str) -> Option<u32> {
         let python_minor = self.python.minor();
-        let minor = |prefix| {
+        let supported_minor = |prefix| {
             tag.strip_prefix(prefix)?
                 .parse::<u32>()
                 .ok()
                 .filter(|minor| *minor <= python_minor)
         };
         match abi {
-            _ if abi.split('.').any(|abi| abi == "abi3") => Some(STABLE_ABI_RANK + minor("cp3")?),
+            _ if abi.split('.').any(|abi| abi == "abi3") => {
+                Some(STABLE_ABI_RANK + supported_minor("cp3")?)
+            }
             "none" if tag == "py3" => Some(1),
-            "none" => minor("py3").or(minor("cp3").filter(|minor| *minor == python_minor)),
-            _ => (abi == tag && minor("cp3")? == python_minor).then_some(EXACT_ABI_RANK),
+            "none" => supported_minor("py3")
+                .or(supported_minor("cp3").filter(|minor| *minor == python_minor)),
+            _ => (abi == tag && supported_minor("cp3")? == python_minor).then_some(EXACT_ABI_RANK),
         }
     }
 
@@ -71,7 +78,8 @@ impl Platform {
         if tag == "any" {
             return Some(0);
         }
-        let glibc = match tag.strip_suffix(self.arch.uname())? {
+        let glibc_minor = match tag.strip_suffix(self.arch.uname())? {
+            // A plain `linux` tag states no glibc version, so it ranks just above `any`.
             "linux_" => 1,
             "manylinux1_" => 5,
             "manylinux2010_" => 12,
@@ -82,7 +90,7 @@ impl Platform {
                 .parse()
                 .ok()?,
         };
-        (glibc <= self.glibc.minor()).then_some(glibc)
+        (glibc_minor <= self.glibc.minor()).then_some(glibc_minor)
     }
 }
 

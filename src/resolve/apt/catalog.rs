@@ -1,9 +1,9 @@
 //! Stores an apt index as sorted lines of text, in which one package can be found without parsing
 //! the others.
 //!
-//! Decompressing and parsing Debian's index takes far longer than solving, so this form is cached.
-//! The file has a line for each package, an empty line, a line for each name that a package
-//! provides, and a checksum.
+//! Decompressing and parsing Debian's index takes far longer than solving, so this form, called a
+//! catalog, is cached. The file has a line for each package, an empty line, a line for each virtual
+//! name in a `Provides` field, and a checksum.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
@@ -56,7 +56,7 @@ impl UnsortedLines {
         }
     }
 
-    fn text(self) -> String {
+    fn into_sorted_text(self) -> String {
         fn sorted(text: &str) -> Vec<&str> {
             let mut lines: Vec<_> = text.split_inclusive('\n').collect();
             lines.sort_by_cached_key(|line| line.split('\t').next());
@@ -72,7 +72,7 @@ impl Catalog {
     pub fn of(packages: &[DebPackage], origin: Origin, arch: Arch) -> Self {
         let mut lines = UnsortedLines::default();
         lines.add(packages);
-        Self::from_text(lines.text(), origin, arch)
+        Self::from_text(lines.into_sorted_text(), origin, arch)
     }
 
     /// Parses a `Packages` file in batches, so that the whole of it is never in memory.
@@ -91,7 +91,7 @@ impl Catalog {
                 arch,
             )?);
             if !has_more {
-                return Ok(Self::from_text(lines.text(), origin, arch));
+                return Ok(Self::from_text(lines.into_sorted_text(), origin, arch));
             }
         }
     }
@@ -123,8 +123,8 @@ impl Catalog {
     }
 
     /// Returns where the catalog is cached for the index file that has this hash.
-    pub fn path(cache: &Path, index: &Sha256, arch: Arch) -> PathBuf {
-        cache.join(format!("catalogs-v1/{index}-{arch}"))
+    pub fn path(cache: &Path, index_hash: &Sha256, arch: Arch) -> PathBuf {
+        cache.join(format!("catalogs-v1/{index_hash}-{arch}"))
     }
 
     /// Reads a cached catalog. Returns `None` if the file is missing, damaged or for another index.
@@ -155,7 +155,7 @@ impl Catalog {
         self.packages.iter().map(|line| self.name(line))
     }
 
-    /// Returns the names of the packages that have an essential version.
+    /// Returns the names of the packages that have a version marked `Essential: yes`.
     pub fn essentials(&self) -> impl Iterator<Item = &str> {
         self.packages
             .iter()
@@ -176,8 +176,8 @@ impl Catalog {
     }
 
     fn lines_named<'a>(&self, lines: &'a [CatalogLine], name: &str) -> &'a [CatalogLine] {
-        let from = &lines[lines.partition_point(|line| self.name(line) < name)..];
-        &from[..from
+        let from_first_match = &lines[lines.partition_point(|line| self.name(line) < name)..];
+        &from_first_match[..from_first_match
             .iter()
             .take_while(|line| self.name(line) == name)
             .count()]
@@ -209,9 +209,9 @@ fn strip_checksum(path: &Path, mut bytes: Vec<u8>) -> Option<String> {
 
 /// Reads about [`BATCH_BYTES`], up to the end of a stanza. Returns false at the end of the input.
 fn read_batch(index: &mut impl BufRead, batch: &mut Vec<u8>) -> io::Result<bool> {
-    let mut count = index.by_ref().take(BATCH_BYTES).read_to_end(batch)?;
-    while count > 0 && !batch.ends_with(b"\n\n") {
-        count = index.read_until(b'\n', batch)?;
+    let mut bytes_read = index.by_ref().take(BATCH_BYTES).read_to_end(batch)?;
+    while bytes_read > 0 && !batch.ends_with(b"\n\n") {
+        bytes_read = index.read_until(b'\n', batch)?;
     }
-    Ok(count > 0)
+    Ok(bytes_read > 0)
 }

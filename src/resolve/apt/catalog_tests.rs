@@ -1,4 +1,6 @@
 //! Tests that a catalog holds the same packages as its index, and that a damaged one is rejected.
+//!
+//! A catalog is the package list of one apt index, in a form that is quick to search.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -118,7 +120,7 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn a_catalog_holds_what_its_index_does(stanzas in prop::collection::vec(
+    fn a_catalog_has_the_same_packages_as_its_index(stanzas in prop::collection::vec(
         "Package: a[a+.-]{0,2}\nVersion: [12]\nArchitecture: (all|amd64|i386)\nFilename: f[ \té/]{0,2}g\nSize: 1\n\
          SHA256: [0a]{64}\n(Essential: yes\n)?(Provides: a[b+-]?(:i386)?( \\(= 1\\))?(,[ \t]b)?\n)?\
          (Depends: a,(\t|\n |\n\t)b\n)?(Breaks: b\t\\(<< 2\\)\n)?\n",

@@ -1,4 +1,9 @@
 //! Turns what each layer asks of apt into a problem for the solver, and locks the solution.
+//!
+//! A layer is a layer of the Docker image. A pin fixes the version of a package, and a relation is
+//! a package name with an optional version bound. An installer is a `.deb` file that the recipe
+//! specifies, usually one from NVIDIA with a whole repository inside. The stack is the chosen
+//! versions of CUDA, cuDNN, Python and the frameworks.
 
 use super::layering::{LayerRequirements, assign_to_layers};
 use super::pins::{self, VersionPins};
@@ -58,7 +63,8 @@ impl Locker<'_> {
     }
 }
 
-/// Pins each toolkit's packages to its release. A shared package gets the newer toolkit's version.
+/// Pins each toolkit's packages to its release. A package that two toolkits share gets the newer
+/// toolkit's version.
 fn toolkit_pins(index: &PackageIndex, stack: &Stack) -> VersionPins {
     let mut toolkits: Vec<_> = stack
         .toolkits
@@ -77,7 +83,8 @@ fn toolkit_pins(index: &PackageIndex, stack: &Stack) -> VersionPins {
         .collect()
 }
 
-/// Returns the packages of a minimal system, for `base: bootstrap`.
+/// Returns the packages of a minimal system, for a recipe that has no base image (`base:
+/// bootstrap`).
 fn bootstrap_packages(recipe: &Recipe, index: &PackageIndex) -> Vec<Relation> {
     // Without mawk the solver would choose a larger awk.
     let mut names: Vec<_> = index.essentials().chain(["apt", "mawk"]).collect();
@@ -111,7 +118,7 @@ fn layer_requirements(
             .flat_map(|name| index.versions(name))
             .any(|candidate| candidate.satisfies(&relation));
         if !is_available {
-            return Err(package_not_found(recipe, index, spec, package));
+            return Err(package_not_found_error(recipe, index, spec, package));
         }
         requested.push(relation);
     }
@@ -133,7 +140,7 @@ fn layer_requirements(
     Ok(requested)
 }
 
-fn package_not_found(
+fn package_not_found_error(
     recipe: &Recipe,
     index: &PackageIndex,
     spec: &LayerSpec,
@@ -148,9 +155,12 @@ fn package_not_found(
         ([], Some(similar)) if is_in_recipe => format!("did you mean `{similar}`?"),
         ([], _) if is_in_recipe => "check the name".into(),
         ([], _) => "use a complete mirror, or another `profile` or `from`".into(),
-        (others, _) => format!(
+        (other_versions, _) => format!(
             "there is {}",
-            join_words(others.iter().take(5).map(|other| &other.version), "and")
+            join_words(
+                other_versions.iter().take(5).map(|other| &other.version),
+                "and"
+            )
         ),
     };
     let purpose = if is_in_recipe {
@@ -177,6 +187,7 @@ fn choose_library(
 ) -> Result<(Vec<Relation>, DebVersion)> {
     let name = &library.names[0];
     let installer = sources.installers.get(&spec.name).map(Vec::as_slice);
+    // If CUDA comes from the base image, a suitable library in that image is kept too.
     if installer.is_none()
         && recipe.has_cuda_from_base()
         && let Some(installed) = sources.index.installed(name)
@@ -194,7 +205,7 @@ fn choose_library(
     };
     let Some(chosen) = pins::best_library_version(available.iter().copied(), library, previous)
     else {
-        return Err(library_not_found(
+        return Err(library_not_found_error(
             recipe, &spec.name, library, installer, &available,
         ));
     };
@@ -212,21 +223,21 @@ fn choose_library(
 }
 
 /// Explains that none of the `available` versions fits. `key` is the library's key in the recipe.
-fn library_not_found(
+fn library_not_found_error(
     recipe: &Recipe,
     key: &str,
     library: &AptLibrary,
     installer: Option<&[DebPackage]>,
     available: &[&DebPackage],
 ) -> Error {
-    let major = library.cuda.major();
+    let cuda_major = library.cuda.major();
     let source = if installer.is_some() {
         "that file".into()
     } else {
         format!("NVIDIA's repository for {}", recipe.os)
     };
     let message = format!(
-        "{source} has no {} that fits the recipe and CUDA {major}",
+        "{source} has no {} that fits the recipe and CUDA {cuda_major}",
         library.names[0]
     );
 
@@ -240,8 +251,8 @@ fn library_not_found(
             .collect(),
     };
     let alternative = match key {
-        "nccl" => format!("`pip: [nvidia-nccl-cu{major}]` brings it as a wheel"),
-        "tensorrt" => format!("`pip: [tensorrt-cu{major}-libs]` brings it as a wheel"),
+        "nccl" => format!("`pip: [nvidia-nccl-cu{cuda_major}]` brings it as a wheel"),
+        "tensorrt" => format!("`pip: [tensorrt-cu{cuda_major}-libs]` brings it as a wheel"),
         _ => "`cudnn.from: redist` has every release".into(),
     };
     let fix = if contents.is_empty() {

@@ -1,4 +1,6 @@
 //! Looks up debs by name, among all repositories and the packages that the base image has.
+//!
+//! A catalog is the package list of one apt index, in a form that is quick to search.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,8 +13,8 @@ use crate::formats::deb::{DebPackage, Origin, Relation};
 #[derive(Default)]
 pub struct PackageIndex {
     catalogs: Vec<Catalog>,
-    /// The versions of each name, best first. A solution involves few of the names, so each is
-    /// parsed on first use.
+    /// The versions of each name, best first. The solver needs only a few names, so a name's
+    /// versions are parsed on first use.
     by_name: OnceLock<BTreeMap<Box<str>, OnceLock<Vec<DebPackage>>>>,
 }
 
@@ -23,8 +25,12 @@ impl PackageIndex {
     }
 
     pub fn add_packages(&mut self, packages: impl AsRef<[DebPackage]>) {
-        let runs = packages.as_ref().chunk_by(|a, b| a.origin == b.origin);
-        self.add_catalogs(runs.map(|run| Catalog::of(run, run[0].origin, run[0].arch)));
+        let same_origin_groups = packages
+            .as_ref()
+            .chunk_by(|left, right| left.origin == right.origin);
+        self.add_catalogs(
+            same_origin_groups.map(|group| Catalog::of(group, group[0].origin, group[0].arch)),
+        );
     }
 
     fn by_name(&self) -> &BTreeMap<Box<str>, OnceLock<Vec<DebPackage>>> {
@@ -43,7 +49,7 @@ impl PackageIndex {
                 .collect();
             // Of two versions with the same rank, the one that was added later wins.
             versions.reverse();
-            versions.sort_by(|a, b| rank(a).cmp(&rank(b)));
+            versions.sort_by(|left, right| rank(left).cmp(&rank(right)));
             versions
         };
         self.by_name()
@@ -62,7 +68,7 @@ impl PackageIndex {
         self.by_name().keys().map(|name| &**name)
     }
 
-    /// Returns the sorted names of the packages whose best version is essential.
+    /// Returns the sorted names of the packages whose best version is marked `Essential: yes`.
     pub fn essentials(&self) -> impl Iterator<Item = &str> {
         let names: BTreeSet<_> = self.catalogs.iter().flat_map(Catalog::essentials).collect();
         names.into_iter().filter(|name| {
@@ -117,6 +123,7 @@ impl PackageIndex {
 /// orders them), then the rest. Within each group the newest comes first.
 fn rank(package: &DebPackage) -> impl Ord + use<'_> {
     (
+        // `Ubuntu` and all later origins form one group, in which the version decides.
         package.origin.min(Origin::Ubuntu),
         Reverse(&package.version),
         package.origin,

@@ -24,7 +24,13 @@ impl Repositories<'_> {
     ///
     /// That package is found through an unverified index, so only the keys with known fingerprints
     /// are trusted.
-    pub(super) async fn distro_keys(&self, folder: &RedactedUrl, signed: &[u8]) -> Result<Keyring> {
+    ///
+    /// `in_release` is the content of the `InRelease` file in `folder`.
+    pub(super) async fn distro_keys(
+        &self,
+        folder: &RedactedUrl,
+        in_release: &[u8],
+    ) -> Result<Keyring> {
         let (origin, name) = match self.os.family {
             DistroFamily::Debian => (Origin::Debian, "debian-archive-keyring"),
             DistroFamily::Ubuntu => (Origin::Ubuntu, "ubuntu-keyring"),
@@ -35,7 +41,7 @@ impl Repositories<'_> {
             .settings
             .cache
             .join(format!("keys-v1/{name}-{}", self.os.codename));
-        let trusted_keys = |bytes: &[u8]| {
+        let read_trusted_keys = |bytes: &[u8]| {
             Keyring::read(bytes).retain_fingerprints(distro_fingerprints(self.os.family))
         };
         let cached = if cache_path.exists() {
@@ -43,14 +49,14 @@ impl Repositories<'_> {
         } else {
             None
         };
-        let keys = trusted_keys(&cached.unwrap_or_default());
-        let is_usable = keys.verify(signed, Timestamp::now()).is_ok();
+        let keys = read_trusted_keys(&cached.unwrap_or_default());
+        let is_usable = keys.verify(in_release, Timestamp::now()).is_ok();
         debug!(hit = is_usable, "looked for {name} in the cache");
         if is_usable {
             return Ok(keys);
         }
 
-        let release = unverified_text(signed)
+        let release = unverified_text(in_release)
             .and_then(|text| ReleaseFile::parse(&text))
             .map_err(|why| untrusted_index_error(folder, why))?;
         let catalog = self
@@ -73,14 +79,14 @@ impl Repositories<'_> {
             .store
             .read(&Download::new(blob, self.mirrors.root(origin).join(&path)))
             .await?;
-        let bytes = archive_keyring(&deb).map_err(|error| {
+        let bytes = extract_archive_keyrings(&deb).map_err(|error| {
             untrusted_index_error(folder, format!("its {name} is unreadable: {error}"))
         })?;
         files::write_atomically(&cache_path, &bytes)?;
-        Ok(trusted_keys(&bytes))
+        Ok(read_trusted_keys(&bytes))
     }
 
-    /// Returns the keys in the file that `CUDABOX_KEYRING` names.
+    /// Returns the keys in the file that `CUDABOX_KEYRING` points to.
     pub(super) fn user_keys(&self) -> Result<Keyring> {
         let Some(path) = &self.context.settings.keyring else {
             return Ok(Keyring::default());
@@ -104,7 +110,8 @@ impl Repositories<'_> {
 
 /// Downloads NVIDIA's signing key for `os`, and returns it in ASCII armour.
 ///
-/// Returns `None` if the mirror lacks that key, as one that signs with its own key may.
+/// Returns `None` if the mirror lacks that key, which can happen if the mirror signs with its own
+/// key.
 pub async fn nvidia_key(
     context: &Context,
     mirrors: &Mirrors,
@@ -123,7 +130,7 @@ pub async fn nvidia_key(
 }
 
 /// Extracts the `*-archive-keyring` files from a keyring package.
-fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
+fn extract_archive_keyrings(deb: &[u8]) -> io::Result<Vec<u8>> {
     read_member(deb, "data.tar", |archive| {
         let mut bytes = Vec::new();
         for entry in tar::Archive::new(archive).entries()? {

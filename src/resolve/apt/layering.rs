@@ -1,4 +1,8 @@
 //! Assigns each deb of a solution to the first layer that needs it.
+//!
+//! A solution is the full set of debs that the solver chose, and a layer is a layer of the Docker
+//! image. An installer is a `.deb` file that the recipe specifies, usually one from NVIDIA with a
+//! whole repository inside.
 
 use std::collections::HashSet;
 
@@ -9,8 +13,8 @@ use crate::plan::layers::SYSTEM_LAYER;
 use crate::plan::lock::Deb;
 
 /// The packages that one layer asks for directly.
-pub struct LayerRequirements<'a> {
-    pub layer: &'a str,
+pub struct LayerRequirements<'left> {
+    pub layer: &'left str,
     pub requested: Vec<Relation>,
 }
 
@@ -29,12 +33,12 @@ pub fn assign_to_layers(
     let mut debs = Vec::new();
     for LayerRequirements { layer, requested } in layers {
         for package in
-            install_with_dependencies(&sources.index, solution, requested, &mut installed)
+            collect_with_dependencies(&sources.index, solution, requested, &mut installed)
         {
             debs.extend(lock_entry(sources, package, layer)?);
         }
     }
-    debs.sort_by(|a, b| a.name.cmp(&b.name));
+    debs.sort_by(|left, right| left.name.cmp(&right.name));
     Ok(debs)
 }
 
@@ -51,11 +55,11 @@ fn add_indirect_requirements(
             .filter(|package| package.origin != Origin::Base)
     };
     let exactly = |package: &DebPackage| Relation::exactly(&package.name, &package.version);
-    let last_with_debs = layers.iter().rposition(|layer| !layer.requested.is_empty());
+    let last_layer_with_debs = layers.iter().rposition(|layer| !layer.requested.is_empty());
 
     for (position, LayerRequirements { layer, requested }) in layers.iter_mut().enumerate() {
-        // The base's packages constrain each other's versions, so all upgrades come first,
-        // together.
+        // The base's packages constrain each other's versions, so they are all upgraded together in
+        // the system layer.
         if *layer == SYSTEM_LAYER {
             let upgrades =
                 new_packages().filter(|package| sources.index.installed(&package.name).is_some());
@@ -69,21 +73,23 @@ fn add_indirect_requirements(
             };
             requested.extend(new_packages().filter(is_in_installer).map(exactly));
         }
-        // The last layer takes whatever is left.
-        if Some(position) == last_with_debs {
+        // The last layer that has debs installs every package that is still unassigned.
+        if Some(position) == last_layer_with_debs {
             requested.extend(new_packages().map(exactly));
         }
     }
 }
 
-/// Returns the packages that `wanted` needs beyond those `installed`, and adds them to that set.
-fn install_with_dependencies<'a>(
+/// Returns the `requested` packages and their dependencies, except those in `installed`. Also adds
+/// their names to `installed`.
+fn collect_with_dependencies<'left>(
     index: &PackageIndex,
-    solution: &AptSolution<'a>,
+    solution: &AptSolution<'left>,
     requested: Vec<Relation>,
-    installed: &mut HashSet<&'a str>,
-) -> Vec<&'a DebPackage> {
+    installed: &mut HashSet<&'left str>,
+) -> Vec<&'left DebPackage> {
     let mut added = Vec::new();
+    // Each item is a group of alternatives, and whether the layer requests it directly.
     let mut pending: Vec<_> = requested
         .into_iter()
         .rev()

@@ -1,4 +1,6 @@
 //! Finds the URL at which this machine reaches each apt repository.
+//!
+//! A snapshot archive, such as snapshot.debian.org, serves a repository as it was at a given time.
 
 use std::fs;
 use std::path::Path;
@@ -13,7 +15,7 @@ use crate::model::upstream::DEBIAN_SNAPSHOTS;
 use crate::model::{LogError, RedactedUrl};
 use crate::plan::public_sources::{snapshot_url, ubuntu_archive};
 
-/// The files that list Debian's own apt sources. Other files in that folder belong to third
+/// The files that list Debian's own apt sources. Other files in `sources.list.d` belong to third
 /// parties.
 pub const DEBIAN_SOURCE_FILES: [&str; 2] = [
     "/etc/apt/sources.list.d/debian.sources",
@@ -100,7 +102,8 @@ fn configured_debian_mirror(base_sources: &[String]) -> Option<(RedactedUrl, Opt
         .filter(|path| Path::new(path).exists())
         .filter_map(|path| fs::read_to_string(path).ok_or_log("read this machine's apt sources"))
         .collect();
-    // A base that cudabox bootstrapped names the slow snapshot archive, so any other mirror wins.
+    // A base image that cudabox built from debs points to the slow snapshot archive, so any other
+    // mirror wins.
     let mirrors = [base_sources, &machine_sources]
         .into_iter()
         .filter_map(debian_mirror_in);
@@ -116,6 +119,7 @@ fn debian_mirror_in(files: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl
             .find(|(_, suite)| suite.strip_suffix(suffix).is_some_and(is_debian_release));
         source.map(|(url, _)| url.clone())
     };
+    // The main suite has no suffix: `bookworm`, as opposed to `bookworm-security`.
     Some((url_of_suite("")?, url_of_suite("-security")))
 }
 
@@ -131,6 +135,7 @@ fn parse_sources(text: &str) -> Vec<(RedactedUrl, &str)> {
     let mut suite = None;
     for line in text.lines().map(str::trim) {
         match line.split_once([' ', '\t']).unwrap_or((line, "")) {
+            // An empty line ends a deb822 stanza.
             ("", _) => {
                 url = None;
                 suite = None;

@@ -1,7 +1,9 @@
 //! Works out which package versions in NVIDIA's repository belong together.
 //!
-//! NVIDIA's meta-packages depend on their components with `>=`, so apt on its own would combine
-//! CUDA 12.9.0 with the components of 12.9.1.
+//! A release is a full CUDA version, such as 12.9.1, and its series is 12.9. A meta-package, such
+//! as `cuda-libraries-12-9`, only depends on the toolkit's components. It does so with `>=`, so apt
+//! on its own would combine CUDA 12.9.0 with the components of 12.9.1. A pin prevents that by
+//! fixing a package's version.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +16,10 @@ use crate::plan::layers::AptLibrary;
 /// The version that each named package must have if it is installed.
 pub type VersionPins = BTreeMap<String, DebVersion>;
 
-/// Lists the toolkit releases among `packages`, oldest first. They are the meta-packages' versions.
+/// Lists the toolkit releases among `packages`, oldest first.
+///
+/// Releases are read from the versions of the compiler and library meta-packages. For example,
+/// `cuda-compiler-12-9` in version `12.9.1-1` means CUDA 12.9.1.
 pub fn toolkit_releases<'a>(packages: impl Iterator<Item = &'a DebPackage>) -> Vec<CudaVersion> {
     let mut releases: Vec<_> = packages
         .filter(|package| {
@@ -28,9 +33,10 @@ pub fn toolkit_releases<'a>(packages: impl Iterator<Item = &'a DebPackage>) -> V
     releases
 }
 
-/// Extracts the CUDA release from the version of a distro's toolkit package, such as
-/// `11.5.1-1ubuntu1` or `11.8.89~11.8.0-5~deb12u1`.
-pub fn distro_release(version: &DebVersion) -> Option<CudaVersion> {
+/// Extracts the CUDA release from the version of Debian's or Ubuntu's own toolkit package.
+///
+/// `11.5.1-1ubuntu1` is CUDA 11.5.1, and `11.8.89~11.8.0-5~deb12u1` is CUDA 11.8.0.
+pub fn cuda_release_of_distro_package(version: &DebVersion) -> Option<CudaVersion> {
     CudaVersion::parse_prefix(version.as_str().split('-').next()?.rsplit('~').next()?)
 }
 
@@ -41,13 +47,14 @@ pub fn pins_for_release(index: &PackageIndex, release: &CudaVersion) -> VersionP
     pins
 }
 
-/// Pins the release's meta-packages and follows their dependencies, whose lower bounds are the
-/// versions that shipped with the release.
+/// Pins each package of the series whose version equals `release`, which is how NVIDIA numbers its
+/// meta-packages. Then pins their dependencies, recursively, to the oldest version that meets each
+/// lower bound. That version is the one that shipped with the release.
 fn pin_lower_bounds(index: &PackageIndex, release: &CudaVersion) -> VersionPins {
-    let is_of_release =
+    let has_release_version =
         |package: &&DebPackage| version_numbers(&package.version) == release.parts();
     let mut pending: Vec<_> = names_in_series(index, release)
-        .filter_map(|name| index.nvidia_versions(name).find(is_of_release))
+        .filter_map(|name| index.nvidia_versions(name).find(has_release_version))
         .collect();
 
     let mut pins = VersionPins::new();
@@ -77,32 +84,38 @@ fn pin_lower_bounds(index: &PackageIndex, release: &CudaVersion) -> VersionPins 
     pins
 }
 
-/// Pins the packages that no lower bound names.
+/// Pins the packages that [`pin_lower_bounds`] did not reach.
 ///
-/// Their versions are `MAJOR.MINOR.BUILD`, and build numbers only increase. Each gets its newest
-/// build that is not later than the latest one already pinned.
+/// Only versions of the form `MAJOR.MINOR.BUILD` in the release's series count, such as 12.9.79.
+/// Build numbers only increase, so the highest version already pinned marks the end of the release.
+/// Each package is pinned to its newest version up to that one.
 fn pin_by_build_number(index: &PackageIndex, release: &CudaVersion, pins: &mut VersionPins) {
-    let build_of = |version: &DebVersion| {
+    let numbers_if_in_series = |version: &DebVersion| {
         let numbers = version_numbers(version);
         (numbers.len() == 3 && numbers.starts_with(release.series().parts())).then_some(numbers)
     };
-    let Some(last_build) = pins.values().filter_map(build_of).max() else {
+    let Some(highest_pinned) = pins.values().filter_map(numbers_if_in_series).max() else {
         return;
     };
 
+    // These packages belong to the toolkit too, but `names_in_series` misses them because their
+    // names do not end with the series suffix.
     let config_packages = [
         "cuda-toolkit-config-common".to_owned(),
         format!("cuda-toolkit-{}-config-common", release.major()),
         format!("cuda-toolkit{}-config-common", series_suffix(release)),
     ];
+    // A package that the base image already has stays unpinned. A pin would force the solver to
+    // replace it, possibly with an older version.
     let config_packages = config_packages
         .iter()
         .map(String::as_str)
         .filter(|name| index.installed(name).is_none());
     for name in names_in_series(index, release).chain(config_packages) {
         let mut newest_first = index.nvidia_versions(name);
-        let newest = newest_first
-            .find(|package| build_of(&package.version).is_some_and(|build| build <= last_build));
+        let newest = newest_first.find(|package| {
+            numbers_if_in_series(&package.version).is_some_and(|numbers| numbers <= highest_pinned)
+        });
         if let Some(package) = newest {
             pins.entry(package.name.clone())
                 .or_insert_with(|| package.version.clone());
@@ -110,7 +123,7 @@ fn pin_by_build_number(index: &PackageIndex, release: &CudaVersion, pins: &mut V
     }
 }
 
-/// Returns the end of the package names of a release's series, such as `-12-9`.
+/// Returns the package name suffix, such as `-12-9` for CUDA 12.9.1.
 fn series_suffix(release: &CudaVersion) -> String {
     format!("-{}-{}", release.major(), release.minor())
 }
@@ -127,8 +140,9 @@ fn version_numbers(version: &DebVersion) -> Vec<u32> {
     leading_numbers(version.as_str())
 }
 
-/// Chooses a library's package: the `previous` version if it is still allowed, or else the newest.
-/// Builds for a newer CUDA than the toolkit are the last resort.
+/// Chooses the version of a library such as cuDNN: the `previous` version if the recipe still
+/// allows it, or else the newest. A package built for a newer CUDA than the toolkit is the last
+/// resort.
 pub fn best_library_version<'a>(
     available: impl Iterator<Item = &'a DebPackage>,
     library: &AptLibrary,
@@ -138,7 +152,7 @@ pub fn best_library_version<'a>(
         .filter(|package| library.admits(&package.version))
         .max_by_key(|package| {
             let is_for_newer_cuda = AptLibrary::built_for(&package.version)
-                .is_some_and(|cuda| library.cuda.series() < cuda);
+                .is_some_and(|package_cuda| library.cuda.series() < package_cuda);
             (
                 Some(&package.version) == previous,
                 !is_for_newer_cuda,
@@ -152,14 +166,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_distros_version_gives_its_release() {
+    fn the_cuda_release_is_read_from_a_distro_package_version() {
         for (version, release) in [
             ("11.8.89~11.8.0-5~deb12u1", "11.8.0"),
             ("11.5.1-1ubuntu1", "11.5.1"),
             ("12.0.140~12.0.1-4build4", "12.0.1"),
         ] {
             assert_eq!(
-                distro_release(&version.parse().unwrap())
+                cuda_release_of_distro_package(&version.parse().unwrap())
                     .unwrap()
                     .to_string(),
                 release

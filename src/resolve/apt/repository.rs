@@ -1,7 +1,8 @@
 //! Downloads and verifies apt repositories.
 //!
-//! A trusted key signs the `Release` file, which has the hash of each index, which has the hash of
-//! each deb.
+//! A trusted key signs the `Release` file, whose signed form is `InRelease`. That file lists the
+//! hash of each index (a `Packages` file), and an index lists the hash of each deb. A catalog is
+//! the package list of one apt index, in a form that is quick to search.
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
@@ -30,21 +31,21 @@ impl Repositories<'_> {
     pub async fn distro(&self) -> Result<Vec<Catalog>> {
         let [(origin, main_suite), updates, security] = suites(self.os);
         let folder = self.suite_folder(origin, &main_suite);
-        let signed = self
+        let in_release = self
             .context
             .store
             .fetch_latest(&folder.join("InRelease"))
             .await?;
         let mut keys = self.user_keys()?;
-        if keys.verify(&signed, Timestamp::now()).is_err() {
+        if keys.verify(&in_release, Timestamp::now()).is_err() {
             debug!("no key in CUDABOX_KEYRING signed {folder}, so the distro's keys are needed");
-            keys.extend(self.distro_keys(&folder, &signed).await?);
+            keys.extend(self.distro_keys(&folder, &in_release).await?);
         }
 
         let updates =
             [updates, security].map(|(origin, suite)| self.read_update_suite(origin, suite, &keys));
         let (main, updates) = tokio::try_join!(
-            self.read_suite(origin, &folder, &signed, &keys),
+            self.read_suite(origin, &folder, &in_release, &keys),
             try_join_all(updates)
         )?;
         Ok(main
@@ -78,7 +79,7 @@ impl Repositories<'_> {
                 );
                 Ok(Vec::new())
             }
-            signed => self.read_suite(origin, &folder, &signed?, keys).await,
+            in_release => self.read_suite(origin, &folder, &in_release?, keys).await,
         }
     }
 
@@ -128,38 +129,38 @@ impl Repositories<'_> {
 
         // A suite that ends with a slash is a flat repository, which has one index and no
         // components.
-        let (folder, indexes) = match source.suite.strip_suffix('/') {
+        let (folder, subfolders) = match source.suite.strip_suffix('/') {
             Some(flat) => (
                 source.url.join(flat.trim_start_matches('/')),
                 vec![String::new()],
             ),
             None => {
-                let indexes = source
+                let subfolders = source
                     .components
                     .iter()
                     .map(|component| format!("{component}/binary-{}/", self.arch));
                 (
                     source.url.join(&format!("dists/{}", source.suite)),
-                    indexes.collect(),
+                    subfolders.collect(),
                 )
             }
         };
-        let signed = self
+        let in_release = self
             .context
             .store
             .fetch_latest(&folder.join("InRelease"))
             .await
             .map_err(with_fix)?;
         let release = self
-            .verify_release(&folder, &signed, &keys)
+            .verify_release(&folder, &in_release, &keys)
             .map_err(with_fix)?;
-        if let Some(index) = indexes
+        if let Some(index) = subfolders
             .iter()
             .find(|index| release.packages(index).is_none())
         {
             return Err(refuse(format!("{folder} has no {index}Packages")));
         }
-        let catalogs = indexes
+        let catalogs = subfolders
             .iter()
             .map(|index| self.read_index(Origin::Recipe, &folder, &release, index));
         Ok((key, try_join_all(catalogs).await?))
@@ -170,10 +171,10 @@ impl Repositories<'_> {
         &self,
         origin: Origin,
         folder: &RedactedUrl,
-        signed: &[u8],
+        in_release: &[u8],
         keys: &Keyring,
     ) -> Result<Vec<Catalog>> {
-        let release = self.verify_release(folder, signed, keys)?;
+        let release = self.verify_release(folder, in_release, keys)?;
         if let Some(codename) = release
             .codename
             .as_ref()
@@ -184,12 +185,12 @@ impl Repositories<'_> {
                 format!("it is for {codename}, not {}", self.os.codename),
             ));
         }
-        let indexes: Vec<_> = components(self.os.family)
+        let subfolders: Vec<_> = components(self.os.family)
             .iter()
             .map(|component| format!("{component}/binary-{}/", self.arch))
             .collect();
         try_join_all(
-            indexes
+            subfolders
                 .iter()
                 .map(|index| self.read_index(origin, folder, &release, index)),
         )
@@ -200,18 +201,19 @@ impl Repositories<'_> {
     fn verify_release(
         &self,
         folder: &RedactedUrl,
-        signed: &[u8],
+        in_release: &[u8],
         keys: &Keyring,
     ) -> Result<ReleaseFile> {
         let now = Timestamp::now();
         let release = keys
-            .verify(signed, now)
+            .verify(in_release, now)
             .and_then(|text| ReleaseFile::parse(&text))
             .map_err(|why| untrusted_index_error(folder, why))?;
-        let may_be_expired = self.mirrors.is_snapshot || self.context.http.is_offline();
+        // A snapshot is old by design, and an offline run cannot fetch a newer file.
+        let allows_expired = self.mirrors.is_snapshot || self.context.http.is_offline();
         match release.valid_until {
-            Some(end) if end < now && !may_be_expired => {
-                let message = format!("the index at {folder} expired on {}", end.strftime("%F"));
+            Some(expiry) if expiry < now && !allows_expired => {
+                let message = format!("the index at {folder} expired on {}", expiry.strftime("%F"));
                 Err(Error::external(
                     Cause::UntrustedIndex,
                     message,
@@ -222,17 +224,18 @@ impl Repositories<'_> {
         }
     }
 
-    /// Reads the `Packages` file in the subfolder `index`, from the cache if possible. The result
-    /// is empty if `release` does not list that file.
+    /// Reads the `Packages` file in `subfolder`, from the cache if possible. `subfolder` is empty
+    /// for a flat repository such as NVIDIA's, and otherwise ends with `/`. The result is empty if
+    /// `release` does not list that file.
     pub(super) async fn read_index(
         &self,
         origin: Origin,
         folder: &RedactedUrl,
         release: &ReleaseFile,
-        index: &str,
+        subfolder: &str,
     ) -> Result<Catalog> {
         let arch = self.arch;
-        let Some((name, blob)) = release.packages(index) else {
+        let Some((name, blob)) = release.packages(subfolder) else {
             return Ok(Catalog::of(&[], origin, arch));
         };
         let cache_path = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
@@ -253,9 +256,15 @@ impl Repositories<'_> {
                 .read(&Download::new(blob, folder.join(path)))
                 .await
         };
-        let by_hash = format!("{index}by-hash/SHA256/{}", blob.sha256);
-        let bytes = match read(if release.by_hash { &by_hash } else { &name }).await {
-            Err(error) if release.by_hash && error.has_cause(Cause::NotOnMirror) => {
+        let path_by_hash = format!("{subfolder}by-hash/SHA256/{}", blob.sha256);
+        let bytes = match read(if release.serves_by_hash {
+            &path_by_hash
+        } else {
+            &name
+        })
+        .await
+        {
+            Err(error) if release.serves_by_hash && error.has_cause(Cause::NotOnMirror) => {
                 debug!("the mirror does not serve {name} by hash");
                 read(&name).await?
             }

@@ -1,8 +1,11 @@
 //! Chooses a set of debs that is complete and free of conflicts.
 //!
-//! resolvo does the search, and this module tells it what Debian's fields mean. A package of the
-//! base image is never removed, and is upgraded only when something needs that. No NVIDIA driver is
-//! ever chosen.
+//! The `resolvo` crate does the search, and this module tells it what Debian's fields mean. A
+//! package of the base image is never removed, and is upgraded only when something needs that. No
+//! NVIDIA driver is ever chosen.
+//!
+//! A relation is a package name with an optional version bound, such as `libc6 (>= 2.34)`. A
+//! solvable is resolvo's term for one version of a package.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -94,7 +97,7 @@ impl VersionSet for VersionSubset {
 struct AptProvider<'a, 'p> {
     index: &'a PackageIndex,
     problem: &'p AptProblem,
-    /// The names in `problem.wanted`.
+    /// The names in `problem.requested`.
     requested_names: HashSet<&'p str>,
     pool: Pool<VersionSubset>,
     solvables: RefCell<HashMap<NameId, Vec<SolvableId>>>,
@@ -115,20 +118,20 @@ impl<'a> AptProvider<'a, '_> {
             .versions(self.pool.resolve_package_name(solvable.name))[solvable.record]
     }
 
-    /// Registers the versions of `name` that `keep` accepts. `label` describes them in
-    /// explanations.
+    /// Registers the versions of `name` for which `is_included` returns true. `label` describes
+    /// them in explanations.
     fn version_set(
         &self,
         name: &str,
         label: &str,
-        keep: impl Fn(&DebPackage) -> bool,
+        is_included: impl Fn(&DebPackage) -> bool,
     ) -> VersionSetId {
         let positions = self
             .index
             .versions(name)
             .iter()
             .enumerate()
-            .filter(|(_, package)| keep(package))
+            .filter(|(_, package)| is_included(package))
             .map(|(position, _)| position);
         let versions = VersionSubset {
             label: label.to_owned(),
@@ -152,7 +155,7 @@ impl<'a> AptProvider<'a, '_> {
                 let is_preferred = |package: &DebPackage| {
                     self.problem.preferred.get(name) == Some(&package.version)
                 };
-                // Each `false` sorts first.
+                // The conditions are negated because `false` sorts before `true`.
                 let rank = (
                     !self
                         .index
@@ -173,6 +176,7 @@ impl<'a> AptProvider<'a, '_> {
             }
         }
         options.sort_by_key(|(rank, _)| *rank);
+        // With no option, an empty version set lets the solver report the missing package.
         match options.as_slice() {
             [] => self
                 .version_set(&alternatives[0].name, &bound_text(&alternatives[0]), |_| {
@@ -196,7 +200,8 @@ impl<'a> AptProvider<'a, '_> {
             .collect();
         let mut constrains = Vec::new();
         for relation in package.conflicts()? {
-            // A package that conflicts with a name which it provides means the other providers.
+            // A package may conflict with a virtual name that it also provides. That conflict
+            // applies only to the other providers.
             for name in self
                 .index
                 .names_for(&relation)
@@ -244,13 +249,13 @@ impl Interner for AptProvider<'_, '_> {
     }
 
     fn display_merged_solvables(&self, ids: &[SolvableId]) -> impl Display + '_ {
-        let more = if ids.len() > 1 {
+        let count_suffix = if ids.len() > 1 {
             format!(" (and {} more)", ids.len() - 1)
         } else {
             String::new()
         };
         ids.first()
-            .map(|id| format!("{}{more}", self.package(*id)))
+            .map(|id| format!("{}{count_suffix}", self.package(*id)))
             .unwrap_or_default()
     }
 

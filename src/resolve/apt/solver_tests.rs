@@ -85,7 +85,7 @@ fn depends_and_pre_depends_are_followed_through_cycles_but_recommends_are_not() 
 }
 
 #[test]
-fn the_first_alternative_that_works_is_taken_unless_another_is_there() {
+fn the_first_working_alternative_is_chosen_unless_another_is_already_present() {
     let lines = [
         "a 1; Depends: gone | broken | z | y",
         "broken 1; Depends: gone",
@@ -219,7 +219,7 @@ fn a_pin_fixes_a_version_without_asking_for_the_package() {
 }
 
 #[test]
-fn an_earlier_solution_moves_only_where_it_must() {
+fn previous_versions_change_only_when_required() {
     let lines = [
         "a 1; Depends: lib, x | y",
         "a 2",
@@ -325,7 +325,7 @@ fn a_failure_explains_the_chain_of_dependencies() {
 }
 
 #[test]
-fn real_base_images_are_read_whole_and_need_nothing() {
+fn real_base_images_parse_fully_and_need_no_extra_packages() {
     for name in ["ubuntu-22.04-image-amd64", "ubuntu-24.04-debootstrap-amd64"] {
         let Some(bytes) = read_third_party_file(&format!("dpkg/{name}.status")) else {
             return;

@@ -1,4 +1,8 @@
 //! Gathers every deb that is available to a recipe, and finds which CUDA toolkits are among them.
+//!
+//! An installer is a `.deb` file that the recipe specifies, usually one from NVIDIA with a whole
+//! repository inside. A catalog is the package list of one apt index, in a form that is quick to
+//! search. The stack is the chosen versions of CUDA, cuDNN, Python and the frameworks.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -32,7 +36,7 @@ pub struct DebSources {
     pub nvidia_key: Option<String>,
     /// The signing key of each of the recipe's `apt-sources`, in ASCII armour.
     pub apt_keys: BTreeMap<Ident, String>,
-    /// For each file in the recipe's `apt-sources`, the name of the source that has it.
+    /// The name of the `apt-sources` entry that serves each deb, by the deb's size and hash.
     pub repositories: HashMap<Blob, Ident>,
 }
 
@@ -87,7 +91,8 @@ impl Locker<'_> {
             sources.index.add_packages(packages);
         }
 
-        // A distro's toolkit depends on the driver, which a placeholder package stands in for.
+        // The distro's own CUDA toolkit depends on the NVIDIA driver, which must not be in an
+        // image. A placeholder package satisfies that dependency.
         if stack
             .toolkits
             .iter()
@@ -175,7 +180,7 @@ impl Locker<'_> {
         specs: &[LayerSpec],
     ) -> Result<Option<Vec<CudaVersion>>> {
         let requested = &self.recipe.cuda.toolkits[position];
-        let (source, releases) = match requested.from {
+        let (source_name, releases) = match requested.from {
             InstallMethod::Nvidia => {
                 let packages = sources.index.packages_from(Origin::Nvidia);
                 (
@@ -195,7 +200,8 @@ impl Locker<'_> {
             }
             InstallMethod::Distro => {
                 let newest = sources.index.versions("nvidia-cuda-toolkit").first();
-                let release = newest.and_then(|package| pins::distro_release(&package.version));
+                let release = newest
+                    .and_then(|package| pins::cuda_release_of_distro_package(&package.version));
                 (self.recipe.os.to_string(), release.into_iter().collect())
             }
             InstallMethod::Base => {
@@ -215,7 +221,7 @@ impl Locker<'_> {
             return Ok(Some(releases));
         }
 
-        let message = format!("{source} has no CUDA {}", requested.version);
+        let message = format!("{source_name} has no CUDA {}", requested.version);
         let fix = if releases.is_empty() {
             "use `from: redist`".into()
         } else {

@@ -1,4 +1,7 @@
 //! Locks an image to its digest and layers, and later finds or pulls exactly that image.
+//!
+//! To lock an image is to record those values. Its system files are dpkg's status file,
+//! `os-release` and the apt sources.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +17,7 @@ use crate::model::facts::Arch;
 use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result, SafeName, Sha256};
 use crate::plan::lock::LockedBase;
 
-/// Locks the image that `reference` names, and reads its system files.
+/// Locks the image `reference`, and reads its system files.
 ///
 /// `previous` is kept if that image is still available. Otherwise `update` asks the registry for
 /// the tag's newest image, even if Docker already has one.
@@ -38,6 +41,7 @@ pub async fn lock_image(
     )
     .await?;
     match previous {
+        // An entry without a configuration hash stays unchanged while its layers match.
         Some(previous) if previous.config.is_none() && previous.layers == locked.layers => {
             Ok((previous.clone(), files))
         }
@@ -217,11 +221,11 @@ async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Doc
 }
 
 impl LockedBase {
-    fn by_tag(&self) -> ImageRef {
+    fn tag_reference(&self) -> ImageRef {
         ImageRef::new_unchecked(format!("{}:{}", self.image.repository(), self.image.tag()))
     }
 
-    fn by_digest(&self) -> Option<ImageRef> {
+    fn digest_reference(&self) -> Option<ImageRef> {
         Some(ImageRef::new_unchecked(format!(
             "{}@{}",
             self.image.repository(),
@@ -231,8 +235,8 @@ impl LockedBase {
 
     /// Returns true if `image`, which Docker has under `name`, is the locked image.
     ///
-    /// A digest already covers the configuration. That matters for Podman, which reports only part
-    /// of it.
+    /// The configuration is not compared if `name` has a digest, which already covers it. Podman
+    /// reports only part of a configuration, so the comparison would fail there.
     fn matches(&self, name: &ImageRef, image: &DockerImage) -> bool {
         let has_same_config = name.digest().is_some()
             || self
@@ -248,8 +252,11 @@ async fn find_locked(
     base: &LockedBase,
 ) -> Result<Option<(ImageRef, DockerImage)>> {
     let engine = context.engine().await?;
-    let bundled = context.bundled_images.iter().cloned();
-    for name in bundled.chain(base.by_digest()).chain([base.by_tag()]) {
+    let images_from_bundle = context.bundled_images.iter().cloned();
+    for name in images_from_bundle
+        .chain(base.digest_reference())
+        .chain([base.tag_reference()])
+    {
         if let Some(image) = engine
             .inspect_image(&name)
             .await?
@@ -272,23 +279,23 @@ pub async fn obtain_base(
     if let Some(local) = find_locked(context, base).await? {
         return Ok(local);
     }
-    let by_tag = base.by_tag();
+    let tag_reference = base.tag_reference();
     // Pulling by tag would replace the user's own image.
-    if base.by_digest().is_some()
+    if base.digest_reference().is_some()
         || context
             .engine()
             .await?
-            .inspect_image(&by_tag)
+            .inspect_image(&tag_reference)
             .await?
             .is_none()
     {
-        let name = base.by_digest().unwrap_or(by_tag.clone());
+        let name = base.digest_reference().unwrap_or(tag_reference.clone());
         let image = pull(context, &name, arch).await?;
         if base.matches(&name, &image) {
             return Ok((name, image));
         }
     }
-    let message = format!("{by_tag} is no longer the image that was locked");
+    let message = format!("{tag_reference} is no longer the image that was locked");
     Err(Error::refused(
         Cause::BaseMismatch,
         message,
@@ -306,11 +313,11 @@ pub async fn base_configuration(
     arch: Arch,
 ) -> Result<Sha256> {
     if let Some(config) = base.config
-        && (base.by_digest().is_some()
+        && (base.digest_reference().is_some()
             || context
                 .engine()
                 .await?
-                .inspect_image(&base.by_tag())
+                .inspect_image(&base.tag_reference())
                 .await?
                 .is_none())
     {

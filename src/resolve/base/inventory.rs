@@ -1,4 +1,6 @@
 //! Runs a script in a base image to list its CUDA, cuDNN, Python and Python packages.
+//!
+//! An image that cudabox built also contains its lock, the record of the exact versions in it.
 
 use tracing::debug;
 
@@ -25,6 +27,7 @@ impl BaseInventory {
                 &[include_str!("inventory.py")],
             ))
             .await?;
+        // The script prints `end: ` last, so its absence means that the script was cut short.
         if !result.output.ends_with("end: \n") {
             let message = format!("cannot list what the base {name} contains");
             let error = Error::refused(
@@ -66,8 +69,9 @@ impl BaseInventory {
         self.values("package").filter_map(parse).collect()
     }
 
-    /// Returns the image's Python if it has pip and is more than a dependency of the OS: it is a
-    /// virtual environment, or packages have been added to it.
+    /// Returns the image's Python version if that Python has pip and is not just a dependency of
+    /// the OS. The latter is shown by a virtual environment, or by packages that did not come with
+    /// the OS.
     pub fn python_with_packages(&self) -> Option<PythonVersion> {
         let has_pip = self
             .packages()

@@ -1,4 +1,6 @@
 //! Locks the base image, and finds out what it already contains.
+//!
+//! To lock an image is to record its digest and layers, so that later builds use the same one.
 
 mod image;
 mod inventory;

@@ -13,8 +13,8 @@ use crate::plan::lock::LockedBase;
 use crate::recipe::Recipe;
 use crate::resolve::apt::DEBIAN_SOURCE_FILES;
 
-/// The paths of the [`SystemFiles`], in the order of [`SystemFiles::slots`].
-const PATHS: [&str; 4] = [
+/// The paths of the [`SystemFiles`], in the order of [`SystemFiles::fields_mut`].
+const SYSTEM_FILE_PATHS: [&str; 4] = [
     "/var/lib/dpkg/status",
     "/usr/lib/os-release",
     DEBIAN_SOURCE_FILES[0],
@@ -33,30 +33,34 @@ pub struct SystemFiles {
 impl SystemFiles {
     /// Reads the files from an image that Docker has.
     pub async fn read(context: &Context, image: &ImageId) -> Result<Self> {
-        let texts = context.engine().await?.read_files(image, &PATHS).await?;
+        let texts = context
+            .engine()
+            .await?
+            .read_files(image, &SYSTEM_FILE_PATHS)
+            .await?;
         let mut files = Self::default();
-        for (slot, text) in files.slots().into_iter().zip(texts) {
-            *slot = text;
+        for (field, text) in files.fields_mut().into_iter().zip(texts) {
+            *field = text;
         }
         Ok(files)
     }
 
-    /// Fills in the files that are still missing from an uncompressed layer.
+    /// Reads an uncompressed image layer, and takes from it each file that is still `None`.
     pub fn fill_from_layer(mut self, layer: impl Read) -> io::Result<Self> {
         for entry in tar::Archive::new(layer).entries()? {
             let entry = entry?;
             let path = Path::new("/").join(entry.path()?);
-            let mut slots = PATHS.into_iter().zip(self.slots());
-            if let Some((_, slot)) = slots.find(|(slot_path, _)| path == Path::new(slot_path))
-                && slot.is_none()
+            let mut fields = SYSTEM_FILE_PATHS.into_iter().zip(self.fields_mut());
+            if let Some((_, field)) = fields.find(|(field_path, _)| path == Path::new(field_path))
+                && field.is_none()
             {
-                *slot = Some(io::read_to_string(entry.take(MAX_FILE_BYTES))?);
+                *field = Some(io::read_to_string(entry.take(MAX_FILE_BYTES))?);
             }
         }
         Ok(self)
     }
 
-    fn slots(&mut self) -> [&mut Option<String>; 4] {
+    fn fields_mut(&mut self) -> [&mut Option<String>; 4] {
         let [deb822_sources, sources_list] = &mut self.apt_sources;
         [
             &mut self.dpkg_status,
@@ -67,7 +71,8 @@ impl SystemFiles {
     }
 }
 
-/// A locked base image and its debs. Every field is empty for `base: bootstrap`.
+/// A locked base image and its debs. Every field is empty for `base: bootstrap`, which builds the
+/// OS from debs instead of starting from an image.
 #[derive(Default)]
 pub struct BasePackages {
     pub locked: Option<LockedBase>,
@@ -87,7 +92,7 @@ pub async fn read_base_packages(
         return Ok(BasePackages::default());
     };
     let (locked, files) = lock_image(context, recipe.arch, &reference, previous, update).await?;
-    let mismatch = |what: String, fix: &str| {
+    let mismatch_error = |what: String, fix: &str| {
         Error::refused(
             Cause::BaseMismatch,
             format!("the base {reference} {what}"),
@@ -97,7 +102,7 @@ pub async fn read_base_packages(
     };
 
     let Some(status) = &files.dpkg_status else {
-        return Err(mismatch(
+        return Err(mismatch_error(
             "has no dpkg database".into(),
             "use an image made from Ubuntu or Debian",
         ));
@@ -105,19 +110,19 @@ pub async fn read_base_packages(
     match files.os_release.as_deref().and_then(Distro::of_os_release) {
         Some(os) if os == recipe.os => {}
         Some(os) => {
-            return Err(mismatch(
+            return Err(mismatch_error(
                 format!("is {os}, not {}", recipe.os),
                 &format!("set `os: {}`", os.id()),
             ));
         }
         None => {
             let fix = format!("use an image made from {}", recipe.os.official_image());
-            return Err(mismatch(format!("is not {}", recipe.os), &fix));
+            return Err(mismatch_error(format!("is not {}", recipe.os), &fix));
         }
     }
 
     let installed = DebPackage::parse_all(status, Origin::Base, recipe.arch).map_err(|why| {
-        mismatch(
+        mismatch_error(
             format!("has a damaged dpkg database: {why}"),
             "use another base image",
         )

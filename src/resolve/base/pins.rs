@@ -1,5 +1,8 @@
 //! Carries the base image's Python requirements, constraints and overrides into an image that is
 //! built on it, unless the new recipe asks for something else.
+//!
+//! A pin is one such line, for example `numpy<2`. An extension is a Python package that the recipe
+//! takes from git, from a URL or from an sdist (a source archive).
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement, VersionOrUrl};
@@ -24,6 +27,7 @@ pub fn inherit_pins(
         return;
     };
     let packages = &existing.inputs.provided;
+    // `is_requirement` is true for requirements, and false for constraints and overrides.
     let retain_applicable = |lines: &mut Vec<String>, is_requirement: bool| {
         let mut kept = Vec::new();
         for line in lines.iter() {
@@ -64,13 +68,13 @@ pub fn inherit_pins(
         .extend(retain_applicable(&mut pins.overrides, false));
 }
 
-/// Returns true if the base itself breaks this pin, or if the recipe asks for another version of
-/// the package than the base has.
+/// Returns true if the version in the base image violates `pin`, or if the recipe asks for a
+/// different version or source of the package.
 fn is_superseded(pin: &Requirement, installed: Option<&ProvidedPackage>, recipe: &Recipe) -> bool {
     let excludes_installed = |range: &VersionSpecifiers| {
         installed.is_none_or(|package| !range.contains(&package.version))
     };
-    let is_broken_by_base =
+    let is_violated_by_base =
         installed.is_some() && version_range(pin).is_some_and(excludes_installed);
 
     let recipe_lines = recipe
@@ -81,7 +85,7 @@ fn is_superseded(pin: &Requirement, installed: Option<&ProvidedPackage>, recipe:
     let mut recipe_ranges = recipe_lines
         .filter(|line| line.name == pin.name)
         .filter_map(version_range);
-    is_broken_by_base || recipe_ranges.any(excludes_installed) || is_extension(&pin.name, recipe)
+    is_violated_by_base || recipe_ranges.any(excludes_installed) || is_extension(&pin.name, recipe)
 }
 
 fn is_extension(name: &PackageName, recipe: &Recipe) -> bool {

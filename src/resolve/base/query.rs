@@ -1,5 +1,8 @@
 //! Finds the facts about a base image that are needed to read a recipe that builds on it: the
 //! image's Python, and its own lock if cudabox built it.
+//!
+//! A recipe describes the image to build, and a lock records the exact versions that were chosen
+//! for it.
 
 use super::inventory::{BaseInventory, read_embedded_lock};
 use super::{lock_image, obtain_base};
@@ -15,8 +18,11 @@ use crate::recipe::BaseDefaults;
 pub struct BaseQuery {
     pub image: ImageRef,
     pub arch: Arch,
+    /// The image from the previous lock, which is kept if it is still available.
     pub previous: Option<LockedBase>,
+    /// Whether to ask the registry for the tag's newest image.
     pub update: bool,
+    /// Whether the recipe uses Python, so that the image's Python must be inspected.
     pub needs_python: bool,
 }
 
@@ -44,9 +50,9 @@ impl BaseQuery {
         let mut defaults = BaseDefaults::default();
         let base_lock = read_embedded_lock(context, &self.image, image).await?;
         if let Some(lock) = &base_lock {
-            let input = |key: &str| lock.asked.get(key)?.first().cloned();
-            defaults.os = input("os");
-            defaults.profile = input("profile");
+            let recipe_value = |key: &str| lock.asked.get(key)?.first().cloned();
+            defaults.os = recipe_value("os");
+            defaults.profile = recipe_value("profile");
             defaults.cuda = lock.stack.cuda.first().cloned();
         }
         if self.needs_python || base_lock.is_some_and(|lock| lock.stack.python.is_some()) {

@@ -1,5 +1,8 @@
 //! Locks an image by reading it from its registry, without Docker. This is for images of another
 //! architecture than this machine's.
+//!
+//! To lock an image is to record its digest and layers. Its system files are dpkg's status file,
+//! `os-release` and the apt sources.
 
 use bollard::models::ImageConfig;
 use oci_client::client::ClientConfig;
@@ -24,7 +27,7 @@ pub async fn lock_in_registry(
     reference: &ImageRef,
     arch: Arch,
 ) -> Result<(LockedBase, SystemFiles)> {
-    let failed = |why: String| {
+    let read_error = |why: String| {
         let fix =
             "check the name, the network and `docker login`; `base: bootstrap` needs no registry";
         Error::external(
@@ -34,27 +37,28 @@ pub async fn lock_in_registry(
         )
     };
     if context.http.is_offline() {
-        return Err(failed("--offline forbids it".into()));
+        return Err(read_error("--offline forbids it".into()));
     }
 
-    let (access, auth) = registry_access(reference);
+    let (client_config, auth) = registry_access(reference);
     let choose_manifest = move |entries: &[ImageIndexEntry]| manifest_digest_for(arch, entries);
     let client = oci_client::Client::new(ClientConfig {
         platform_resolver: Some(Box::new(choose_manifest)),
-        ..access
+        ..client_config
     });
     let name: oci_client::Reference = reference
         .as_str()
         .parse()
-        .map_err(|error| failed(root_cause(&error)))?;
+        .map_err(|error| read_error(root_cause(&error)))?;
     debug!("pulling the manifest of {reference} for {arch}");
     let (manifest, digest, config, list_digest) = client
         .pull_manifest_and_config_and_list_digest(&name, &auth)
         .await
-        .map_err(|error| failed(root_cause(&error)))?;
-    let config: Value = serde_json::from_str(&config).map_err(|error| failed(error.to_string()))?;
+        .map_err(|error| read_error(root_cause(&error)))?;
+    let config: Value =
+        serde_json::from_str(&config).map_err(|error| read_error(error.to_string()))?;
     if config["architecture"] != arch.to_string() {
-        return Err(failed(format!("it is for {}", config["architecture"])));
+        return Err(read_error(format!("it is for {}", config["architecture"])));
     }
 
     // The layers are read from the top, because a file in an upper layer hides those below it.
@@ -64,21 +68,21 @@ pub async fn lock_in_registry(
         let stream = client
             .pull_blob_stream(&name, layer)
             .await
-            .map_err(|error| failed(root_cause(&error)))?;
+            .map_err(|error| read_error(root_cause(&error)))?;
         let reader = SyncIoBridge::new(StreamReader::new(stream));
         let extension = compression_extension(&layer.media_type);
         files = run_blocking(move || files.fill_from_layer(decompress(extension, reader)?))
             .await
-            .map_err(|error| failed(error.to_string()))?;
+            .map_err(|error| read_error(error.to_string()))?;
         if files.dpkg_status.is_some() && files.os_release.is_some() {
             break;
         }
     }
 
     let layers = serde_json::from_value(config["rootfs"]["diff_ids"].clone())
-        .map_err(|error| failed(error.to_string()))?;
+        .map_err(|error| read_error(error.to_string()))?;
     let image_config: Option<ImageConfig> = serde_json::from_value(config["config"].clone())
-        .map_err(|error| failed(error.to_string()))?;
+        .map_err(|error| read_error(error.to_string()))?;
     let digest = list_digest.unwrap_or(digest);
     Ok((
         locked_image(
@@ -102,6 +106,7 @@ fn manifest_digest_for(arch: Arch, entries: &[ImageIndexEntry]) -> Option<String
     Some(entry.digest.clone())
 }
 
+/// Returns the file extension that tells `decompress` the format, or `""` for a plain tar.
 fn compression_extension(media_type: &str) -> &'static str {
     if media_type.ends_with("gzip") {
         "gz"

@@ -1,6 +1,8 @@
 //! Implements `from: base`: finds which CUDA, cuDNN, Python and frameworks the base image has.
 //!
-//! The recipe is then pinned to those versions, so that `check` applies its usual rules to them.
+//! The recipe is then pinned to those versions, so that the usual compatibility checks apply.
+//! Together the versions are called the stack. A framework is a package such as torch. A CUDA
+//! series is a `major.minor` version. The inventory is what a script found in the image.
 
 use std::borrow::Cow;
 
@@ -159,7 +161,7 @@ fn match_recipe(
     Ok((stack, existing))
 }
 
-/// Returns `actual` if it agrees with `requested` in all the digits that both have.
+/// Returns `actual` if one version is a prefix of the other. For example, 12.9 matches 12.9.1.
 fn match_version<K: VersionKind>(
     key: &str,
     requested: Option<&DottedVersion<K>>,
@@ -193,25 +195,25 @@ fn match_cuda(
     base_lock: Option<&Lock>,
 ) -> Result<CudaVersion, UnmetRequest> {
     let locked = base_lock.and_then(|lock| lock.stack.cuda.first());
-    let nvcc = inventory.cuda_series("nvcc");
-    let has_nvcc = nvcc.is_some();
+    let nvcc_series = inventory.cuda_series("nvcc");
+    let has_nvcc = nvcc_series.is_some();
     // A distro installs its CUDA runtime among the system libraries and leaves the toolkit's folder
     // empty. The folder's name counts only if the image's lock confirms it.
-    let folder = inventory
+    let folder_series = inventory
         .cuda_series("home")
-        .filter(|folder| locked.is_some_and(|locked| folder.is_prefix_of(locked)));
-    let series = nvcc
+        .filter(|folder_series| locked.is_some_and(|locked| folder_series.is_prefix_of(locked)));
+    let series = nvcc_series
         .or(inventory.cuda_series("runtime"))
-        .or(folder)
+        .or(folder_series)
         .or(inventory.cuda_series("torch-cuda"));
 
     // Only the lock and the variable CUDA_VERSION give the patch version.
-    let mut stated = locked.cloned().into_iter().chain(
+    let mut full_versions = locked.cloned().into_iter().chain(
         inventory
             .values("stated")
             .filter_map(CudaVersion::parse_prefix),
     );
-    let exact = stated.find(|version| Some(version.series()) == series);
+    let exact = full_versions.find(|version| Some(version.series()) == series);
     let requested = recipe.cuda.toolkits[0].version.version();
     let version = match_version(
         "cuda",
@@ -242,7 +244,8 @@ fn match_frameworks(
         let unmet = |actual: String| {
             UnmetRequest::new(format!("frameworks.{framework}"), actual, INSTALL_INSTEAD)
         };
-        let has_cuda = *framework != Framework::Torch || torch_cuda.is_some();
+        // The inventory reports the CUDA version of torch only, so other frameworks always pass.
+        let is_cuda_build = *framework != Framework::Torch || torch_cuda.is_some();
         let is_allowed =
             |version: &Version| requested.version.contains(&Version::new(version.release()));
         let package = packages
@@ -250,12 +253,12 @@ fn match_frameworks(
             .find(|package| Framework::of_wheel(package.name.as_ref()) == Some(*framework));
 
         match package.map(|package| &package.version) {
-            Some(_) if !has_cuda && requested.from_base => {
+            Some(_) if !is_cuda_build && requested.from_base => {
                 return Err(unmet("a torch that was built without CUDA".into()));
             }
             Some(actual)
                 if is_allowed(actual)
-                    && has_cuda
+                    && is_cuda_build
                     && (requested.from_base || requested.variant.is_none()) =>
             {
                 stack
@@ -285,7 +288,8 @@ fn keep_packages(
     base_lock: Option<&Lock>,
 ) -> ExistingPackages {
     let mut existing = ExistingPackages::default();
-    // Python imports the first package of a name, so that one is added last and wins.
+    // Python imports the first of several packages with the same name. The order is reversed so
+    // that this package replaces the others.
     for mut package in packages.into_iter().rev() {
         let name = package.name.as_ref();
         if belongs_to_any(name, replaced) {
@@ -294,7 +298,8 @@ fn keep_packages(
         let is_pinned =
             framework_of(name).is_some() || (replaced.is_empty() && is_cuda_library(name));
         // The dependencies of a pinned package are already installed, often in versions that no
-        // index has. Those that cudabox installed were resolved together, and can be again.
+        // index has. Its requirements are therefore dropped, unless cudabox installed the package:
+        // then they came from an index and can be resolved again.
         if is_pinned
             && base_lock
                 .is_none_or(|lock| lock.wheels.iter().all(|wheel| wheel.name != package.name))
@@ -314,6 +319,8 @@ fn belongs_to_any(package: &str, frameworks: &[Framework]) -> bool {
     framework_of(package).is_some_and(|framework| frameworks.contains(&framework))
 }
 
+/// Returns true for the GPU libraries that frameworks depend on. `nvidia-ml-py` is not one: it only
+/// wraps the driver's management API.
 fn is_cuda_library(package: &str) -> bool {
     (package.starts_with("nvidia-") && package != "nvidia-ml-py") || package == "triton"
 }
@@ -370,7 +377,7 @@ package: {"name": "nvidia-cudnn-cu12", "version": "9.1.0.70", "requires": []}
     }
 
     #[test]
-    fn what_the_base_lacks_is_named() {
+    fn errors_report_what_the_base_image_lacks() {
         let toolkit = "nvcc: 12.4, V12.4.131\nstated: 12.4.1\ncudnn: 8.9.7\n";
         for (keys, output, what) in [
             ("cuda: {from: base}", "stated: 12.4.1\n", "no CUDA"),

@@ -1,5 +1,8 @@
 //! Chooses an image's cuDNN: the previously locked version, the wheel that the Python packages
 //! install anyway, or a separate copy.
+//!
+//! The stack is the chosen versions of CUDA, cuDNN, Python and the frameworks. A shared cuDNN is
+//! the wheel's copy, which then serves the whole image.
 
 use crate::check::{self, Stack};
 use crate::model::version::CudnnVersion;
@@ -12,13 +15,14 @@ impl Locker<'_> {
     /// Updates the cuDNN in `stack`, given the `wheels` of the virtual environment.
     pub fn choose_cudnn(&self, stack: &mut Stack, wheels: &[Wheel]) {
         let keeps_separate_copy = self.keep_previous_cudnn(stack);
-        let allows_any_method = self
+        // The wheel is shared only if the recipe does not say where cuDNN must come from.
+        let is_source_unspecified = self
             .recipe
             .cudnn
             .as_ref()
             .is_some_and(|cudnn| cudnn.from.is_none() && cudnn.file.is_none())
             && !self.recipe.has_cudnn_from_base();
-        if !allows_any_method {
+        if !is_source_unspecified {
             return;
         }
 
@@ -26,9 +30,9 @@ impl Locker<'_> {
         let wheel = wheels.iter().find(|wheel| wheel.name.as_ref() == name);
         let wheel_version =
             wheel.and_then(|wheel| CudnnVersion::parse_prefix(&wheel.version.to_string()));
-        let shareable =
+        let shareable_version =
             wheel_version.filter(|version| check::can_share_cudnn(self.recipe, stack, version));
-        let (Some(version), Some(cudnn)) = (shareable, &mut stack.cudnn) else {
+        let (Some(version), Some(cudnn)) = (shareable_version, &mut stack.cudnn) else {
             return;
         };
 
@@ -57,12 +61,12 @@ impl Locker<'_> {
     /// Keeps the previously locked cuDNN if it still fits. Returns true if it was kept and is a
     /// separate copy rather than a shared wheel.
     fn keep_previous_cudnn(&self, stack: &mut Stack) -> bool {
-        let major = stack.toolkit().version.major();
+        let cuda_major = stack.toolkit().version.major();
         if let Some(previous) = self.previous.map(|lock| &lock.stack)
             && previous
                 .cuda
                 .first()
-                .is_some_and(|cuda| cuda.major() == major)
+                .is_some_and(|cuda| cuda.major() == cuda_major)
             && let (Some(cudnn), Some(previous_version)) = (&mut stack.cudnn, &previous.cudnn)
             && cudnn.admits(previous_version)
         {

@@ -1,7 +1,11 @@
 //! Falls back to an older CUDA major version when a Python dependency needs one.
 //!
-//! The recipe does not name such a dependency, so the need only shows during or after a resolution.
-//! If the recipe leaves the CUDA version open, the image is then locked again.
+//! Such a dependency is indirect, so its CUDA version becomes known only during or after a
+//! resolution. If the recipe leaves the CUDA version open, the image is then locked again.
+//!
+//! A lock records the exact version and hash of everything that a recipe (the description of an
+//! image) installs. A stage is a separate image in a multi-stage build. The stack is the chosen
+//! versions of CUDA, cuDNN, Python and the frameworks.
 
 use tracing::debug;
 
@@ -57,12 +61,12 @@ pub async fn resolve_with_cuda_fallback(
     let terminal = &resolver.context.terminal;
     let attempt = resolve_stage(resolver, recipe, previous, update).await;
     let mut lock = if let Err(AttemptError::NeedsOlderCuda { major, message }) = &attempt
-        && let Some(pinned) = with_cuda_major(recipe, *major)
+        && let Some(pinned_recipe) = with_cuda_major(recipe, *major)
     {
         terminal.emit(Finding::note(Cause::HeldBack, message.clone()));
         Lock {
             asked: lock_inputs(recipe),
-            ..resolve_stage(resolver, &pinned, previous, update).await?
+            ..resolve_stage(resolver, &pinned_recipe, previous, update).await?
         }
     } else {
         attempt?
@@ -86,33 +90,35 @@ pub async fn resolve_with_cuda_fallback(
 }
 
 /// Returns true if `major` is older than the chosen toolkit and the recipe can work with it.
-pub fn can_hold_back(recipe: &Recipe, stack: &Stack, major: u32) -> bool {
+pub fn can_use_older_cuda(recipe: &Recipe, stack: &Stack, major: u32) -> bool {
     major < stack.toolkit().version.major() && with_cuda_major(recipe, major).is_some()
 }
 
 /// Ends the current attempt with [`AttemptError::NeedsOlderCuda`] if the recipe allows `major`.
-pub fn retry_if_allowed(
+pub fn request_retry_if_allowed(
     recipe: &Recipe,
     stack: &Stack,
     major: u32,
     reason: &str,
 ) -> Result<(), AttemptError> {
-    if can_hold_back(recipe, stack, major) {
+    if can_use_older_cuda(recipe, stack, major) {
         let message = format!("CUDA is held back to {major}: {reason}");
         return Err(AttemptError::NeedsOlderCuda { major, message });
     }
     Ok(())
 }
 
-/// Returns the recipe pinned to a CUDA major version, if it leaves CUDA open and that version
-/// works.
+/// Returns the recipe pinned to a CUDA major version, if the recipe states no CUDA version and
+/// passes the checks with `major`.
 fn with_cuda_major(recipe: &Recipe, major: u32) -> Option<Recipe> {
     if recipe.cuda.toolkits[0].version != VersionReq::Newest || recipe.has_cuda_from_base() {
         return None;
     }
-    let mut pinned = recipe.clone();
-    pinned.cuda.toolkits[0].version = VersionReq::Prefix(CudaVersion::new(&[major]));
-    check::check(&pinned).is_possible().then_some(pinned)
+    let mut pinned_recipe = recipe.clone();
+    pinned_recipe.cuda.toolkits[0].version = VersionReq::Prefix(CudaVersion::new(&[major]));
+    check::check(&pinned_recipe)
+        .is_possible()
+        .then_some(pinned_recipe)
 }
 
 /// A locked wheel that is built for a CUDA major version which the image lacks.
@@ -141,15 +147,16 @@ fn find_missing_cuda<'a>(recipe: &Recipe, lock: &'a Lock) -> Vec<MissingCuda<'a>
     for wheel in environment() {
         let name = wheel.name.as_ref();
         let loaded_major = CudaDependent::of(name, &wheel.version).map(|row| row.cuda);
-        // `check` has already looked at the names that the recipe lists.
-        let is_name_checked =
+        // A package's name can show its CUDA version, as in `cupy-cuda12x`. The `check` module has
+        // already examined the names in the recipe. Wheels that bundle CUDA need no toolkit.
+        let should_ignore_name =
             bundles_cuda(name) || recipe.pip.iter().any(|line| line.name == wheel.name);
-        let named_major = if is_name_checked {
+        let major_in_name = if should_ignore_name {
             None
         } else {
             cuda_in_name(name)
         };
-        let Some(major) = loaded_major.or(named_major) else {
+        let Some(major) = loaded_major.or(major_in_name) else {
             continue;
         };
         if lock
@@ -160,6 +167,7 @@ fn find_missing_cuda<'a>(recipe: &Recipe, lock: &'a Lock) -> Vec<MissingCuda<'a>
         {
             continue;
         }
+        // A cuBLAS wheel shows that this CUDA version's libraries are installed as wheels.
         let has_cublas = environment().any(|other| {
             other.name.as_ref().starts_with("nvidia-cublas")
                 && other.version.release()[0] == u64::from(major)
@@ -181,33 +189,35 @@ async fn relock_with_older_cuda(
     previous: Option<&Lock>,
     update: bool,
 ) -> Result<Option<Lock>> {
-    let older = find_missing_cuda(recipe, lock)
+    let missing_older = find_missing_cuda(recipe, lock)
         .into_iter()
-        .filter(|need| need.major < lock.stack.cuda[0].major());
-    let Some(need) = older.max_by_key(|need| (need.is_known_to_fail, need.major)) else {
+        .filter(|missing| missing.major < lock.stack.cuda[0].major());
+    let Some(missing) =
+        missing_older.max_by_key(|missing| (missing.is_known_to_fail, missing.major))
+    else {
         return Ok(None);
     };
-    let Some(pinned) = with_cuda_major(recipe, need.major) else {
+    let Some(pinned_recipe) = with_cuda_major(recipe, missing.major) else {
         return Ok(None);
     };
 
-    let relocked = match resolve_stage(resolver, &pinned, previous, update)
+    let relocked = match resolve_stage(resolver, &pinned_recipe, previous, update)
         .await
         .map_err(Error::from)
     {
         Err(error) if error.exit_class == ExitClass::Refused => {
-            debug!("cannot lock with CUDA {}: {error}", need.major);
+            debug!("cannot lock with CUDA {}: {error}", missing.major);
             return Ok(None);
         }
         result => result?,
     };
-    if !need.is_known_to_fail && downgrades_requested_package(recipe, lock, &relocked) {
+    if !missing.is_known_to_fail && downgrades_requested_package(recipe, lock, &relocked) {
         return Ok(None);
     }
     let message = format!(
         "CUDA is held back to {}: {}",
         relocked.stack.cuda[0],
-        need.message(lock)
+        missing.message(lock)
     );
     resolver
         .context

@@ -4,4 +4,6 @@ mod cudnn;
 mod major;
 mod toolkit;
 
-pub use major::{AttemptError, can_hold_back, resolve_with_cuda_fallback, retry_if_allowed};
+pub use major::{
+    AttemptError, can_use_older_cuda, request_retry_if_allowed, resolve_with_cuda_fallback,
+};

@@ -1,4 +1,7 @@
 //! Keeps each CUDA toolkit at its previously locked release for as long as possible.
+//!
+//! A release is a full CUDA version, such as 12.9.1. A recipe may list several toolkits. The stack
+//! is the chosen versions of CUDA, cuDNN, Python and the frameworks.
 
 use crate::check::{self, AvailableToolkits, Verdict};
 use crate::model::version::CudaVersion;
@@ -10,10 +13,10 @@ impl Locker<'_> {
     ///
     /// A toolkit keeps its previous release while the recipe allows it and its source still has it.
     pub fn choose_stack(&self, available: &AvailableToolkits) -> Verdict {
-        let fresh = check::check_among(self.recipe, available);
+        let verdict_ignoring_lock = check::check_among(self.recipe, available);
         let previous = self.previous.map_or(&[][..], |lock| &lock.stack.cuda);
-        if previous.is_empty() || !fresh.is_possible() {
-            return fresh;
+        if previous.is_empty() || !verdict_ignoring_lock.is_possible() {
+            return verdict_ignoring_lock;
         }
 
         let mut candidates = Vec::new();
@@ -26,19 +29,25 @@ impl Locker<'_> {
                 },
             );
         }
-        let kept = check::check_among(self.recipe, &candidates);
-        if kept.is_possible() { kept } else { fresh }
+        let verdict_keeping_lock = check::check_among(self.recipe, &candidates);
+        if verdict_keeping_lock.is_possible() {
+            verdict_keeping_lock
+        } else {
+            verdict_ignoring_lock
+        }
     }
 }
 
 /// Returns the previously locked release that the toolkit at `position` can keep.
+///
+/// `available` is `None` if the releases of the toolkit's source are not known.
 fn previous_release<'a>(
     previous: &'a [CudaVersion],
     position: usize,
     requested: &RequestedToolkit,
     available: Option<&[CudaVersion]>,
 ) -> Option<&'a CudaVersion> {
-    // A toolkit that names its version is recognised even if it has moved in the list.
+    // A toolkit whose version the recipe states is recognised even if it has moved in the list.
     let at_any_position = if requested.version.version().is_some() {
         previous
     } else {

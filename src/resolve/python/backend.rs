@@ -2,6 +2,9 @@
 //!
 //! That runs the sdist's code, so it happens in a container with the image's OS and Python and
 //! without a network.
+//!
+//! An sdist is a Python source archive. Its build backend is the tool that builds it, such as
+//! setuptools (PEP 517).
 
 use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
@@ -43,7 +46,8 @@ pub struct BackendQuery<'a> {
     /// The sdist, which is already in the cache, and the tools to install for its backend.
     pub source: &'a LockedExtension,
     pub backend: &'a BuildBackend,
-    /// Whether the backend has already named its tools, so that it must now answer with metadata.
+    /// Whether the backend has already listed the extra tools it needs, so that it must now answer
+    /// with metadata.
     pub has_all_tools: bool,
     pub platform: &'a Platform,
 }
@@ -128,7 +132,8 @@ impl Locker<'_> {
         platform: &Platform,
     ) -> Result<BackendRequirements> {
         let mut build_requires = Vec::new();
-        // A backend first names any further tools, and produces metadata once it has them.
+        // A backend first lists any extra tools that it needs, and produces metadata once it has
+        // them.
         loop {
             let requirements = [
                 declared_build_tools(extension, &metadata)?,
@@ -151,9 +156,9 @@ impl Locker<'_> {
                 platform,
             };
             match self.sandbox.ask_backend(self.context, query).await? {
-                BackendAnswer::Tools(more) => {
-                    metadata.build_requires.extend(more.iter().cloned());
-                    build_requires = more;
+                BackendAnswer::Tools(extra_tools) => {
+                    metadata.build_requires.extend(extra_tools.iter().cloned());
+                    build_requires = extra_tools;
                 }
                 BackendAnswer::Metadata(text) => {
                     return Ok(BackendRequirements {

@@ -1,4 +1,9 @@
 //! Locks the wheels with which each extension and implicit sdist is built.
+//!
+//! An extension is a Python package that the recipe takes from git, from a URL or from an sdist (a
+//! source archive). An implicit sdist is a source archive that the resolver chose because a package
+//! has no suitable wheel. An isolated build sees only its build tools. A build without isolation
+//! also sees the image's packages. A framework is a package such as torch.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +19,7 @@ use crate::plan::lock::{LockedExtension, Wheel};
 use crate::recipe::{Extension, parse_package_requirement};
 use crate::resolve::Locker;
 
+/// The layer name that the lock records for the wheels of build tools.
 const TOOLS_LAYER: &str = "tools";
 
 impl Locker<'_> {
@@ -35,12 +41,12 @@ impl Locker<'_> {
             }
             extensions.push(source.locked);
         }
-        extensions.sort_by(|a, b| a.name.cmp(&b.name));
+        extensions.sort_by(|left, right| left.name.cmp(&right.name));
         Ok(extensions)
     }
 
     /// Lists the packages that the image has before `sources` are built: the environment's wheels,
-    /// and the base's packages that those do not replace.
+    /// and the base image's packages that no wheel or source replaces.
     fn installed_before_building(
         &self,
         sources: &[FetchedSource],
@@ -77,16 +83,16 @@ impl Locker<'_> {
             locked,
             metadata,
         } = source;
-        let declared = declared_build_tools(extension, metadata)?;
+        let declared_tools = declared_build_tools(extension, metadata)?;
         let is_implicit = locked.needs.is_some();
         if is_implicit {
             // The recipe does not say how to build this sdist. If it links against a framework, it
-            // must be built without isolation, so that it uses the image's.
+            // must be built without isolation, so that it uses the image's copy of that framework.
             let has_torch = installed
                 .iter()
                 .any(|package| package.name.as_ref() == "torch");
             let links_framework =
-                declared.iter().any(is_framework) || (metadata.imports_torch && has_torch);
+                declared_tools.iter().any(is_framework) || (metadata.imports_torch && has_torch);
             extension.is_isolated = !links_framework;
         }
 
@@ -99,11 +105,12 @@ impl Locker<'_> {
         };
         let is_provided =
             |line: &Requirement| provided.iter().any(|package| package.name == line.name);
-        let is_library = |line: &Requirement| is_framework(line) || line.name.as_ref() == "numpy";
-        let (libraries, tools): (Vec<_>, Vec<_>) = declared
+        let is_linked_library =
+            |line: &Requirement| is_framework(line) || line.name.as_ref() == "numpy";
+        let (libraries, tools): (Vec<_>, Vec<_>) = declared_tools
             .into_iter()
             .chain(extension.extra_build_requirements())
-            .partition(|line| is_library(line) && is_provided(line));
+            .partition(|line| is_linked_library(line) && is_provided(line));
         if let Some(Requirement {
             name: framework, ..
         }) = tools.iter().find(|line| is_framework(line))
@@ -119,7 +126,7 @@ impl Locker<'_> {
                 .with_span(extension.span.clone()));
         }
 
-        let in_image: BTreeSet<_> = libraries
+        let requirements_in_image: BTreeSet<_> = libraries
             .iter()
             .chain(&tools)
             .filter(|line| is_provided(line))
@@ -128,7 +135,7 @@ impl Locker<'_> {
         locked.tools = self
             .resolve_build_tools(&locked.name, tools, provided.to_vec(), platform)
             .await?;
-        locked.against = in_image
+        locked.against = requirements_in_image
             .into_iter()
             .filter(|name| locked.tools.iter().all(|tool| tool.name != *name))
             .collect();

@@ -1,5 +1,8 @@
 //! Locks the virtual environment. The result is what pip would choose, corrected where a package
 //! needs more than it declares.
+//!
+//! uv is the Python package manager that resolves the requirements. An sdist is a Python source
+//! archive. The stack is the chosen versions of CUDA, cuDNN, Python and the frameworks.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::Requirement;
@@ -102,8 +105,8 @@ impl Locker<'_> {
             .into_iter()
             .find(|spec| spec.name == VENV_LAYER)?
             .wheels?;
-        // uv gives each requirement its newest release in turn, so those under `pip` go first. If
-        // torch or numpy did, uv would choose a vllm that is years old.
+        // uv picks the newest release of each requirement in order, so the recipe's `pip` packages
+        // go first. With torch or numpy first, uv would choose a vllm that is years old.
         requested
             .requirements
             .sort_by_key(|line| !recipe.pip.iter().any(|pip| pip.name == line.name));
@@ -116,14 +119,14 @@ impl Locker<'_> {
         Some(requested)
     }
 
-    /// Resolves again with further constraints until no conflict is left that they can fix.
+    /// Resolves again with further constraints until every fixable conflict is gone.
     async fn fix_undeclared_conflicts(
         &self,
         resolver: &mut SdistResolver<'_, '_>,
         mut resolution: UvResolution,
         stack: &Stack,
     ) -> Result<UvResolution> {
-        let mut seen = Vec::new();
+        let mut attempted_conflicts = Vec::new();
         loop {
             let mut conflicts = undeclared::find_conflicts(&resolution.releases, stack);
             // A conflict among the base image's own packages is not this recipe's to fix.
@@ -135,11 +138,11 @@ impl Locker<'_> {
             });
             let Some(conflict) = conflicts
                 .into_iter()
-                .find(|conflict| !seen.contains(&conflict.message))
+                .find(|conflict| !attempted_conflicts.contains(&conflict.message))
             else {
                 return Ok(resolution);
             };
-            seen.push(conflict.message.clone());
+            attempted_conflicts.push(conflict.message.clone());
 
             if let Some(fixed) = self
                 .try_constraints(resolver, &resolution, &conflict)
@@ -147,6 +150,7 @@ impl Locker<'_> {
             {
                 resolution = fixed;
             } else if let Some(cause) = conflict.error_cause {
+                // `--as-is` turns compatibility errors into warnings.
                 if !self.recipe.as_is {
                     let fix = "loosen the version of one of them, or move it to another image";
                     return Err(Error::refused(cause, conflict.message, fix)
@@ -248,7 +252,9 @@ fn is_direct_requirement(requested: &WheelRequirements, release: &PackageRelease
 /// no conflict.
 fn check_single_cuda_major(wheels: &[Wheel]) -> Result<()> {
     for [first, second] in wheels.array_windows() {
-        if nvidia_library(first).is_some() && nvidia_library(first) == nvidia_library(second) {
+        if nvidia_library_name(first).is_some()
+            && nvidia_library_name(first) == nvidia_library_name(second)
+        {
             let message = format!(
                 "{} and {} would overwrite each other's files",
                 first.name, second.name
@@ -262,7 +268,7 @@ fn check_single_cuda_major(wheels: &[Wheel]) -> Result<()> {
 }
 
 /// Returns `cublas` for the wheel `nvidia-cublas-cu12`.
-fn nvidia_library(wheel: &Wheel) -> Option<&str> {
+fn nvidia_library_name(wheel: &Wheel) -> Option<&str> {
     let (library, _) = wheel
         .name
         .as_ref()

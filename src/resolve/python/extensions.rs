@@ -1,6 +1,8 @@
 //! Fetches the source of each extension, and finds out what it needs at run time.
 //!
-//! An extension is a package that the recipe takes from git, from a URL or from an sdist.
+//! An extension is a Python package that the recipe takes from git, from a URL or from an sdist (a
+//! source archive). An implicit sdist is a source archive that the resolver chose because a package
+//! has no suitable wheel. A build backend is the tool that builds a package, such as setuptools.
 
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
@@ -26,8 +28,8 @@ pub struct FetchedSource {
 }
 
 impl Locker<'_> {
-    /// Fetches each extension, and adds its version and requirements to the existing packages, so
-    /// that the environment is resolved around them.
+    /// Fetches each extension, and adds its version and requirements to `self.existing`, so that
+    /// the other Python packages are chosen to be compatible.
     pub async fn fetch_extensions(&mut self, platform: &Platform) -> Result<Vec<FetchedSource>> {
         let mut sources = Vec::new();
         for extension in &self.recipe.extensions {
@@ -39,12 +41,12 @@ impl Locker<'_> {
             let mut metadata = self.read_metadata(extension, &locked).await?;
             locked.version = locked.version.or(metadata.version.clone());
             if metadata.requires.is_none() {
-                self.learn_requirements(extension, &locked, &mut metadata, platform)
+                self.ask_backend_or_warn(extension, &locked, &mut metadata, platform)
                     .await?;
             }
 
-            // A source that states no version gets a placeholder, and an override that makes other
-            // packages accept it.
+            // A source that states no version gets version 0. An override makes other packages
+            // accept that version.
             let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
             let requirement = Requirement {
                 extras: extension.extras.clone(),
@@ -94,7 +96,7 @@ impl Locker<'_> {
     ///
     /// A backend that needs the image's own packages cannot run before those are chosen. That rules
     /// out builds without isolation, and git sources, whose `setup.py` usually needs them.
-    async fn learn_requirements(
+    async fn ask_backend_or_warn(
         &self,
         extension: &Extension,
         locked: &LockedExtension,
@@ -131,9 +133,9 @@ impl Locker<'_> {
             .find(|locked| locked.name == *name)
     }
 
-    /// Returns an extension's previous lock entry if the recipe still names the same source for it.
+    /// Returns an extension's previous lock entry if the recipe still specifies the same source.
     fn previous_with_same_source(&self, extension: &Extension) -> Option<&LockedExtension> {
-        // Each recorded line starts with the source, which build options may follow.
+        // Each line in the lock is the extension's source, optionally followed by build options.
         let prefix = format!("{extension} ");
         let lines = self.previous?.asked.get("extensions")?;
         let is_unchanged = lines
@@ -164,7 +166,7 @@ impl Locker<'_> {
                 self.fetch_url_source(extension, address, platform).await
             }
             ExtensionSource::Index(versions) => {
-                let other_lines = self
+                let same_package_lines = self
                     .recipe
                     .pip
                     .iter()
@@ -172,7 +174,7 @@ impl Locker<'_> {
                     .filter(|line| line.name == *name);
                 let requested = WheelRequirements {
                     requirements: vec![requirement_with_versions(name, versions.clone())],
-                    constraints: other_lines
+                    constraints: same_package_lines
                         .map(|line| Requirement {
                             extras: Vec::new(),
                             ..line.clone()

@@ -18,7 +18,8 @@ use crate::model::{Blob, Cause, Error, IoContext, LogError, RedactedUrl, Result}
 /// 1980.
 const MTIME: u64 = 1_000_000_000;
 
-/// Fetches `reference` into the cache, and returns the commit that it names and the archive's hash.
+/// Fetches `reference` into the cache, and returns the commit's hash and the archive's size and
+/// SHA-256. `None` means `HEAD`.
 ///
 /// git uses the credentials that the user has configured for it.
 pub async fn archive(
@@ -48,11 +49,11 @@ pub async fn archive(
     .await?;
 
     let mut tar = tar::Builder::new(context.store.writer()?);
-    let packed = run_blocking(move || {
+    let packing = run_blocking(move || {
         pack(folder.path(), &mut tar)?;
         tar.into_inner()
     });
-    let blob = packed
+    let blob = packing
         .await
         .io_context("write to", &context.settings.cache)?
         .finish()?;
@@ -98,6 +99,7 @@ impl GitCheckout<'_> {
             .await?;
         self.git(&["checkout", "--quiet", "--detach", &commit])
             .await?;
+        // `--quiet` only fills the argument's place when no depth limit is wanted.
         let submodule_flag = if is_shallow { "--depth=1" } else { "--quiet" };
         self.git(&[
             "submodule",

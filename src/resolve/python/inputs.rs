@@ -1,4 +1,7 @@
-//! Holds what a resolution takes into account besides the recipe's requirements.
+//! Defines the inputs to uv, the Python resolver, other than the recipe's requirements.
+//!
+//! An extension is a Python package that the recipe takes from git, from a URL or from an sdist (a
+//! source archive).
 
 use std::collections::BTreeMap;
 
@@ -51,8 +54,8 @@ pub struct ExistingPackages {
 }
 
 impl ExistingPackages {
-    /// Adds a package in place of any other of the same name. The resolver prefers its version, and
-    /// with `is_pinned` may not choose another.
+    /// Adds a package in place of any other of the same name. The resolver prefers the package's
+    /// version. If `is_pinned` is true, no other version is allowed.
     pub fn add(&mut self, package: ProvidedPackage, is_pinned: bool) {
         self.pinned.retain(|pin| pin.name != package.name);
         self.inputs

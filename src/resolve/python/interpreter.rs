@@ -1,8 +1,11 @@
 //! Asks uv which standalone builds of Python exist.
+//!
+//! A standalone build is a prebuilt CPython archive from python-build-standalone. uv, the Python
+//! package manager, has a list of them built in.
 
 use serde::Deserialize;
 
-use super::uv::{Uv, unreadable_output};
+use super::uv::{Uv, unreadable_output_error};
 use crate::formats::wheel::Platform;
 use crate::model::version::PythonVersion;
 use crate::model::{Cause, Error, RedactedUrl, Result};
@@ -43,8 +46,9 @@ impl Uv<'_> {
         ]);
         command.args(["--output-format", "json", "--offline"]);
         let mut builds: Vec<StandaloneBuild> = serde_json::from_slice(&self.run(command).await?)
-            .map_err(|error| unreadable_output(&error.to_string()))?;
+            .map_err(|error| unreadable_output_error(&error.to_string()))?;
 
+        // Keep the ordinary glibc builds. Variants, such as free-threaded Python, have other keys.
         builds.retain(|build| {
             build.key
                 == format!(

@@ -1,4 +1,6 @@
 //! Locks Python packages and interpreters, with uv as the resolver.
+//!
+//! uv is the Python package manager that resolves the requirements.
 
 mod backend;
 mod build_tools;

@@ -1,4 +1,5 @@
-//! Reads the `pylock.toml` file (PEP 751) in which uv writes a resolution.
+//! Reads the `pylock.toml` file (PEP 751) in which uv, the Python resolver, lists the packages that
+//! it chose.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,7 +9,7 @@ use pep440_rs::Version;
 use pep508_rs::PackageName;
 use serde::Deserialize;
 
-use super::uv::unreadable_output;
+use super::uv::unreadable_output_error;
 use super::{Distribution, PackageRelease};
 use crate::model::{IoContext, RedactedUrl, Result};
 
@@ -37,7 +38,8 @@ struct PyLockFile {
 
 pub fn read_packages(path: &Path) -> Result<Vec<PyLockPackage>> {
     let text = fs::read_to_string(path).io_context("read", path)?;
-    let lock: PyLock = toml::from_str(&text).map_err(|error| unreadable_output(error.message()))?;
+    let lock: PyLock =
+        toml::from_str(&text).map_err(|error| unreadable_output_error(error.message()))?;
     Ok(lock.packages)
 }
 
@@ -53,13 +55,13 @@ impl PyLockPackage {
         let Self {
             name,
             version,
-            wheels: mut listed,
+            wheels: mut listed_files,
             sdist,
         } = self;
         let version =
-            version.ok_or_else(|| unreadable_output(&format!("{name} has no version")))?;
+            version.ok_or_else(|| unreadable_output_error(&format!("{name} has no version")))?;
         if include_sdist {
-            listed.extend(sdist);
+            listed_files.extend(sdist);
         }
         let to_distribution = |file: PyLockFile| {
             Some(Distribution {
@@ -72,7 +74,10 @@ impl PyLockPackage {
                 sha256: file.hashes.get("sha256").and_then(|hash| hash.parse().ok()),
             })
         };
-        let files = listed.into_iter().filter_map(to_distribution).collect();
+        let files = listed_files
+            .into_iter()
+            .filter_map(to_distribution)
+            .collect();
         Ok(PackageRelease {
             name,
             version,

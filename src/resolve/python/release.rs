@@ -1,4 +1,5 @@
-//! Describes the packages and files that a resolution chose.
+//! Describes the Python packages that the resolver chose, and their wheels and sdists (source
+//! archives).
 
 use pep440_rs::Version;
 use pep508_rs::PackageName;

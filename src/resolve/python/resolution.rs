@@ -1,4 +1,9 @@
 //! Runs `uv pip compile` once, without letting it run any package's code.
+//!
+//! uv is the Python package manager that resolves the requirements. An sdist is a Python source
+//! archive, and building one would run its code. A provided package is in the image without being
+//! downloaded as a wheel: it comes from the base image or is built from source. uv sees each
+//! provided package as a stub wheel, which has only metadata.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,7 +16,7 @@ use regex::Regex;
 use serde_json::json;
 use tokio::process::Command;
 
-use super::uv::{BUILD_BLOCKED, unreadable_output};
+use super::uv::{BUILD_BLOCKED, unreadable_output_error};
 use super::{PackageRelease, Uv, UvInputs, pylock};
 use crate::formats::wheel::{Platform, ProvidedPackage};
 use crate::model::facts::TORCH_FAMILY;
@@ -67,9 +72,9 @@ impl Uv<'_> {
             .await?
         {
             CompileOutcome::Resolved(releases) => Ok(releases),
-            CompileOutcome::NeedsSdistMetadata(name, _) => {
-                Err(unreadable_output(&format!("it tried to build {name}")))
-            }
+            CompileOutcome::NeedsSdistMetadata(name, _) => Err(unreadable_output_error(&format!(
+                "it tried to build {name}"
+            ))),
         }
     }
 
@@ -106,13 +111,13 @@ impl Uv<'_> {
         }
         // uv prefers the versions that its output file already has.
         let pylock_path = folder.join("pylock.toml");
-        write_toml(&pylock_path, &preferences(request.inputs))?;
+        write_toml(&pylock_path, &preferences_pylock(request.inputs))?;
 
         let output = self
             .output(self.compile_command(request, folder).await?)
             .await?;
         if !output.status.success() {
-            return blocked_build(&String::from_utf8_lossy(&output.stderr))
+            return parse_blocked_build(&String::from_utf8_lossy(&output.stderr))
                 .ok_or_else(|| self.explain_failure(&output));
         }
 
@@ -197,12 +202,12 @@ impl Uv<'_> {
 
     /// Returns the indexes that particular packages must come from.
     ///
-    /// uv honours these only for direct requirements. Provided packages are left out, because uv
-    /// must find their stub wheels instead.
+    /// uv honours such an index only for direct requirements. Provided packages are left out,
+    /// because uv must find their stub wheels instead.
     fn explicit_indexes(&self, request: &CompileRequest) -> Result<Vec<ExplicitIndex>> {
         let CompileRequest { wheels, inputs, .. } = request;
         let settings = &self.context.settings;
-        let is_fetched = |name: &str| {
+        let is_downloaded_direct_requirement = |name: &str| {
             wheels
                 .requirements
                 .iter()
@@ -216,7 +221,7 @@ impl Uv<'_> {
         if let Some(variant) = &wheels.torch_index {
             let projects = TORCH_FAMILY
                 .into_iter()
-                .filter(|name| is_fetched(name))
+                .filter(|name| is_downloaded_direct_requirement(name))
                 .map(String::from)
                 .collect();
             indexes.push(ExplicitIndex {
@@ -224,13 +229,13 @@ impl Uv<'_> {
                 projects,
             });
         }
-        for (name, role) in wheels
+        for (name, index_name) in wheels
             .indexes
             .iter()
-            .filter(|(name, _)| is_fetched(name.as_ref()))
+            .filter(|(name, _)| is_downloaded_direct_requirement(name.as_ref()))
         {
             indexes.push(ExplicitIndex {
-                address: settings.index(role)?,
+                address: settings.index(index_name)?,
                 projects: vec![name.to_string()],
             });
         }
@@ -260,7 +265,7 @@ impl Uv<'_> {
                 .iter()
                 .any(|index| index.projects.contains(&line.name.to_string()))
             {
-                let alone = WheelRequirements {
+                let only_this_package = WheelRequirements {
                     requirements: vec![line.clone()],
                     without_dependencies: true,
                     ..wheels.clone()
@@ -269,7 +274,7 @@ impl Uv<'_> {
                     preferred: inputs.preferred.clone(),
                     ..UvInputs::default()
                 };
-                release = Box::pin(self.resolve(&alone, platform, &inputs))
+                release = Box::pin(self.resolve(&only_this_package, platform, &inputs))
                     .await?
                     .pop();
             }
@@ -277,13 +282,13 @@ impl Uv<'_> {
                 lines.push(line.to_string());
                 continue;
             };
-            let bare = Requirement {
+            let name_and_extras = Requirement {
                 version_or_url: None,
                 marker: Default::default(),
                 ..line.clone()
             };
             lines.push(format!(
-                "{bare} @ {}",
+                "{name_and_extras} @ {}",
                 release.best_file(platform)?.address.expose_secret()
             ));
             overridden.push(release);
@@ -293,7 +298,7 @@ impl Uv<'_> {
 }
 
 /// Returns the sdist that uv tried to build, if that is why it failed.
-fn blocked_build(stderr: &str) -> Option<CompileOutcome> {
+fn parse_blocked_build(stderr: &str) -> Option<CompileOutcome> {
     static SDIST: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("a literal pattern")
     });
@@ -369,7 +374,7 @@ fn pyproject(
 }
 
 /// Returns a `pylock.toml` that lists the preferred versions.
-fn preferences(inputs: &UvInputs) -> serde_json::Value {
+fn preferences_pylock(inputs: &UvInputs) -> serde_json::Value {
     let packages: Vec<_> = inputs
         .preferred
         .iter()

@@ -2,6 +2,11 @@
 //!
 //! uv stops at each sdist that it would have to build. cudabox then reads that sdist's
 //! requirements, passes them to uv, and runs it again.
+//!
+//! An sdist is a Python source archive, and uv is the Python package manager that resolves the
+//! requirements. An implicit sdist is a source archive that the resolver chose because a package
+//! has no suitable wheel. An extension is a package that the recipe explicitly takes from source or
+//! from a URL.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +37,8 @@ const ONLINE_TOOLS: [(&str, &str); 4] = [
     ("nvidia-stub", "only downloads a wheel from NVIDIA's index"),
 ];
 
-/// Runs uv as often as it takes, and remembers the sdists that it has read across resolutions.
+/// Runs uv repeatedly until it needs no more sdist metadata, and remembers the sdists that it has
+/// read across resolutions.
 pub struct SdistResolver<'a, 'l> {
     locker: &'a Locker<'l>,
     platform: &'a Platform,
@@ -67,8 +73,9 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
                     self.read_sdist(requested, name, version).await?
                 }
                 CompileOutcome::Resolved(releases) => {
-                    // uv may have taken an sdist's requirements from its own cache. They come from
-                    // a build for this machine's Python, so the sdist must still be read.
+                    // uv may have taken an sdist's requirements from its own cache. Cached
+                    // requirements come from a build for this machine's Python, so the sdist must
+                    // still be read.
                     let mut unread: Vec<_> = releases
                         .iter()
                         .filter(|release| self.is_sdist(release))
@@ -118,7 +125,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
 
         let locker = self.locker;
         let extension = Extension::implicit(locker.recipe, &name, &version);
-        let at_requirement = |error: Error| error.with_span(extension.span.clone());
+        let with_requirement_span = |error: Error| error.with_span(extension.span.clone());
         let only_this_sdist = WheelRequirements {
             requirements: vec![pinned_requirement(&name, &version)],
             constraints: Vec::new(),
@@ -127,15 +134,15 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
         let file = locker
             .find_sdist(&extension, only_this_sdist, self.platform)
             .await
-            .map_err(at_requirement)?;
+            .map_err(with_requirement_span)?;
         let locked = locker.fetch_sdist(&file).await?;
         let mut metadata = locker.read_metadata(&extension, &locked).await?;
 
-        let declared = declared_build_tools(&extension, &metadata)?;
-        let online = ONLINE_TOOLS
+        let build_tools = declared_build_tools(&extension, &metadata)?;
+        let online_tool = ONLINE_TOOLS
             .iter()
-            .find(|(tool, _)| declared.iter().any(|line| line.name.as_ref() == *tool));
-        if let Some((_, why)) = online {
+            .find(|(tool, _)| build_tools.iter().any(|line| line.name.as_ref() == *tool));
+        if let Some((_, why)) = online_tool {
             self.known.wheels_only.push(name.clone());
             self.unbuildable.insert(name, (version, why));
         } else {
@@ -143,12 +150,13 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
                 locker
                     .ask_backend(&extension, &locked, &mut metadata, self.platform)
                     .await
-                    .map_err(at_requirement)?;
+                    .map_err(with_requirement_span)?;
             }
             let requires = metadata.requires.clone().unwrap_or_default();
+            // Only validate the lines. Those with `@` are URL requirements, and are not checked.
             for line in requires.iter().filter(|line| !line.contains('@')) {
                 parse_package_requirement(line, &extension.span)
-                    .map_err(|error| in_sdist(&locked, error))?;
+                    .map_err(|error| attribute_to_sdist(&locked, error))?;
             }
             self.known.metadata.push(ProvidedPackage {
                 name,
@@ -171,7 +179,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
         Ok(())
     }
 
-    /// Adds the likely reason to a conflict that names a package whose sdist was ruled out.
+    /// Adds the likely reason to a conflict that mentions a package whose sdist was ruled out.
     fn mention_unbuildable_sdist(&self, mut error: Error) -> Error {
         if error.has_cause(Cause::PackageConflict) {
             let output = error.finding.output.join("\n");
@@ -256,7 +264,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
 }
 
 /// Attributes an error in a requirement to the sdist that declares it.
-fn in_sdist(locked: &LockedExtension, mut error: Error) -> Error {
+fn attribute_to_sdist(locked: &LockedExtension, mut error: Error) -> Error {
     error
         .finding
         .message
@@ -286,7 +294,7 @@ impl Locker<'_> {
             preferred: preferred.into_iter().collect(),
             ..UvInputs::default()
         };
-        let no_sdist = || {
+        let no_sdist_error = || {
             let fix = "to take its wheel, write its name alone; \
                        to compile a commit, `NAME @ git+https://…`";
             Error::refused(
@@ -302,7 +310,7 @@ impl Locker<'_> {
             .await
         {
             Err(error) if error.has_cause(Cause::PackageConflict) => {
-                return Err(no_sdist().with_output(&error.finding.output.join("\n")));
+                return Err(no_sdist_error().with_output(&error.finding.output.join("\n")));
             }
             result => result?,
         };
@@ -315,7 +323,7 @@ impl Locker<'_> {
             .into_iter()
             .flat_map(|release| release.files)
             .find(is_sdist)
-            .ok_or_else(no_sdist)
+            .ok_or_else(no_sdist_error)
     }
 
     /// Downloads an sdist into the cache, and returns its entry in the lock.

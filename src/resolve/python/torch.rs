@@ -1,4 +1,8 @@
 //! Reconciles the torch that the Python packages need with the CUDA toolkit and the target GPUs.
+//!
+//! The target GPUs are those that the image must run on. A torch build is one torch version
+//! compiled for one CUDA version. Torch's companions are packages that are compiled against it. The
+//! stack is the chosen versions of CUDA, cuDNN, Python and the frameworks.
 
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::PackageName;
@@ -12,14 +16,15 @@ use crate::model::{Cause, Error, Finding, LogError, Result, requirement_with_ver
 use crate::plan::layers::WheelRequirements;
 use crate::recipe::{Recipe, RequestedFramework};
 use crate::resolve::Locker;
-use crate::resolve::cuda::{AttemptError, can_hold_back, retry_if_allowed};
+use crate::resolve::cuda::{AttemptError, can_use_older_cuda, request_retry_if_allowed};
 
 impl Locker<'_> {
     /// Checks whether limiting torch to the releases that suit the toolkit holds a package back.
     ///
     /// That limit can exclude the newest release, or every release, of a package that pins torch.
-    /// `limited` is the resolution with the limit. If it is worse than one without, this asks for
-    /// an older CUDA where the recipe allows that, and otherwise warns of the older package.
+    /// `limited` is the resolution with the limit. If that resolution failed or has an older
+    /// package than one without the limit, this requests a retry with an older CUDA. If the recipe
+    /// forbids the retry, an older package gets a warning.
     pub(super) async fn check_torch_range(
         &self,
         resolver: &mut SdistResolver<'_, '_>,
@@ -30,12 +35,15 @@ impl Locker<'_> {
         let Some(torch) = self.recipe.frameworks.get(&Framework::Torch) else {
             return Ok(());
         };
-        let is_fixed =
+        let is_torch_fixed_by_recipe =
             torch.from_base || torch.variant.is_some() || torch.version.iter().any(check::is_pin);
         let has_unrelated_error = limited
             .as_ref()
             .is_err_and(|error| !error.has_cause(Cause::PackageConflict));
-        if is_fixed || self.requested_packages().next().is_none() || has_unrelated_error {
+        if is_torch_fixed_by_recipe
+            || self.requested_packages().next().is_none()
+            || has_unrelated_error
+        {
             return Ok(());
         }
 
@@ -49,12 +57,12 @@ impl Locker<'_> {
         else {
             return Ok(());
         };
-        let major = build.cuda.major();
+        let torch_cuda_major = build.cuda.major();
         let Ok(limited) = limited else {
-            return retry_if_allowed(
+            return request_retry_if_allowed(
                 self.recipe,
                 stack,
-                major,
+                torch_cuda_major,
                 &format!("the Python packages need {build}"),
             );
         };
@@ -63,17 +71,21 @@ impl Locker<'_> {
             return Ok(());
         };
         let reason = format!("{} {} needs {build}", newest.name, newest.version);
-        if !can_hold_back(self.recipe, stack, major) {
+        if !can_use_older_cuda(self.recipe, stack, torch_cuda_major) {
             let message = format!("{} is held back to {}: {reason}", older.name, older.version);
-            let fix = format!("`cuda: {major}` with `torch: {}` allows it", build.version);
+            let fix = format!(
+                "`cuda: {torch_cuda_major}` with `torch: {}` allows it",
+                build.version
+            );
             self.context
                 .terminal
                 .emit(Finding::warning(Cause::HeldBack, message).with_fix(fix));
         }
-        retry_if_allowed(self.recipe, stack, major, &reason)
+        request_retry_if_allowed(self.recipe, stack, torch_cuda_major, &reason)
     }
 
-    /// Leaves in `requested` only those limits on torch and its companions that the recipe states.
+    /// Removes the limits that cudabox added on torch and its companions. The recipe's own limits
+    /// stay.
     fn without_torch_limit(
         &self,
         mut requested: WheelRequirements,
@@ -93,7 +105,8 @@ impl Locker<'_> {
         requested
     }
 
-    /// Makes a torch that is only a dependency of other packages suit the toolkit and the targets.
+    /// Handles a torch that the recipe does not list but other packages depend on. Replaces it, if
+    /// possible, with a build that suits the toolkit and the target GPUs.
     pub(super) async fn choose_transitive_torch(
         &self,
         resolver: &mut SdistResolver<'_, '_>,
@@ -113,10 +126,10 @@ impl Locker<'_> {
             return Ok(resolution);
         };
         let toolkit_major = stack.toolkit().version.major();
-        let torch_major = build.cuda.major();
+        let torch_cuda_major = build.cuda.major();
         let runs_on_targets =
             build.is_on_default_index(self.recipe.arch) && check::build_runs(self.recipe, build);
-        if runs_on_targets && torch_major == toolkit_major {
+        if runs_on_targets && torch_cuda_major == toolkit_major {
             return Ok(resolution);
         }
 
@@ -132,17 +145,17 @@ impl Locker<'_> {
         }
 
         if runs_on_targets {
-            retry_if_allowed(
+            request_retry_if_allowed(
                 self.recipe,
                 stack,
-                torch_major,
+                torch_cuda_major,
                 &format!("the Python packages need {build}"),
             )?;
             let message = format!(
-                "the Python packages bring {build}, which runs on its own CUDA {torch_major} and \
+                "the Python packages bring {build}, which runs on its own CUDA {torch_cuda_major} and \
                  not on the toolkit's {toolkit_major}"
             );
-            let fix = format!("set `cuda: {torch_major}`, or name torch under `frameworks`");
+            let fix = format!("set `cuda: {torch_cuda_major}`, or name torch under `frameworks`");
             self.context
                 .terminal
                 .emit(Finding::warning(Cause::FrameworkToolkitMismatch, message).with_fix(fix));
@@ -183,7 +196,8 @@ impl Locker<'_> {
         Ok(Some(resolution))
     }
 
-    /// Adds torch to a copy of the recipe, and checks that with the toolkits and Python of `stack`.
+    /// Adds torch to a copy of the recipe, and checks the copy with the toolkits and Python of
+    /// `stack`.
     fn recipe_with_torch(&self, stack: &Stack, version: VersionSpecifiers) -> (Recipe, Verdict) {
         let mut recipe = self.recipe.clone();
         recipe.frameworks.insert(

@@ -1,5 +1,9 @@
 //! Finds packages that do not work together although every declared requirement is met, and
 //! proposes constraints that could fix them.
+//!
+//! A companion is a package that is compiled against particular torch versions, listed in the
+//! `TorchCompanion` table. The stack is the chosen versions of CUDA, cuDNN, Python and the
+//! frameworks.
 
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
@@ -18,7 +22,8 @@ pub struct UndeclaredConflict {
     pub packages: Vec<PackageRelease>,
     /// The constraints to try, one at a time. Any one of them fixes the conflict.
     pub constraints: Vec<Requirement>,
-    /// The cause to report if no constraint can be met, or `None` to accept the conflict then.
+    /// The cause to report if no constraint can be met, or `None` if the conflict is then
+    /// tolerated.
     pub error_cause: Option<Cause>,
 }
 
@@ -40,24 +45,29 @@ fn torch_version_conflict(
     companion: &PackageRelease,
     torch: &PackageRelease,
 ) -> Option<UndeclaredConflict> {
-    let version = release_of(&torch.version);
-    let row = TorchCompanion::of(&companion.name, &companion.version)
-        .filter(|row| !row.declares_its_torch() && !row.torch.contains(&version))?;
+    let torch_version = release_of(&torch.version);
+    let table_row =
+        TorchCompanion::of(&companion.name, &companion.version).filter(|table_row| {
+            !table_row.declares_its_torch() && !table_row.torch.contains(&torch_version)
+        })?;
     let compatible = TorchCompanion::newest_for(
         &companion.name,
-        &VersionSpecifier::equals_version(version).into(),
+        &VersionSpecifier::equals_version(torch_version).into(),
     );
     let companion_constraint = compatible
         .map(|compatible| requirement_with_versions(&companion.name, compatible.versions.clone()));
     Some(UndeclaredConflict {
         message: format!(
             "{} {} was built for torch{}, not {}",
-            companion.name, companion.version, row.torch, torch.version
+            companion.name, companion.version, table_row.torch, torch.version
         ),
         packages: vec![companion.clone(), torch.clone()],
         constraints: companion_constraint
             .into_iter()
-            .chain([requirement_with_versions(&torch.name, row.torch.clone())])
+            .chain([requirement_with_versions(
+                &torch.name,
+                table_row.torch.clone(),
+            )])
             .collect(),
         error_cause: Some(Cause::FrameworkConflict),
     })
@@ -71,19 +81,21 @@ fn cuda_version_conflict(
     releases: &[PackageRelease],
     stack: &Stack,
 ) -> Option<UndeclaredConflict> {
-    let needed = CudaDependent::of(release.name.as_ref(), &release.version)?.cuda;
+    let needed_major = CudaDependent::of(release.name.as_ref(), &release.version)?.cuda;
     let is_installed = stack
         .toolkits
         .iter()
-        .any(|toolkit| toolkit.version.major() == needed);
-    if is_installed || find_release(releases, &format!("nvidia-cublas-cu{needed}")).is_some() {
+        .any(|toolkit| toolkit.version.major() == needed_major);
+    // The cuBLAS wheel shows that the libraries of that CUDA version are installed as wheels.
+    if is_installed || find_release(releases, &format!("nvidia-cublas-cu{needed_major}")).is_some()
+    {
         return None;
     }
-    let cuda = stack.toolkit().version.major();
-    let compatible = CudaDependent::for_cuda(release.name.as_ref(), cuda)?;
+    let toolkit_major = stack.toolkit().version.major();
+    let compatible = CudaDependent::for_cuda(release.name.as_ref(), toolkit_major)?;
     Some(UndeclaredConflict {
         message: format!(
-            "{} {} is for CUDA {needed}, not {cuda}",
+            "{} {} is for CUDA {needed_major}, not {toolkit_major}",
             release.name, release.version
         ),
         packages: vec![release.clone()],
@@ -107,10 +119,10 @@ fn triton_conflict(releases: &[PackageRelease]) -> Option<UndeclaredConflict> {
         .crashing_triton
         .as_ref()
         .filter(|first_crashing| triton.version >= **first_crashing)?;
-    let affected = builds
+    let affected_builds = builds
         .iter()
         .filter(|build| build.crashing_triton.is_some());
-    let unaffected_versions = affected
+    let unaffected_versions = affected_builds
         .map(|build| VersionSpecifier::not_equals_star_version(Version::new(build.series())));
     Some(UndeclaredConflict {
         message: format!(
@@ -139,13 +151,15 @@ pub fn use_torch_index_for_torchcodec(
 ) -> bool {
     let torchcodec = find_release(releases, "torchcodec")
         .filter(|release| release.version >= Version::new([0, 11]));
-    let role = requested
+    let index_name = requested
         .torch_index
         .as_ref()
         .and_then(|variant| format!("pytorch-{variant}").parse::<Ident>().ok());
-    match torchcodec.zip(role) {
-        Some((torchcodec, role)) if !requested.indexes.contains_key(&torchcodec.name) => {
-            requested.indexes.insert(torchcodec.name.clone(), role);
+    match torchcodec.zip(index_name) {
+        Some((torchcodec, index_name)) if !requested.indexes.contains_key(&torchcodec.name) => {
+            requested
+                .indexes
+                .insert(torchcodec.name.clone(), index_name);
             true
         }
         _ => false,

@@ -1,4 +1,6 @@
 //! Finds or installs uv, runs it, and explains its failures.
+//!
+//! uv is the Python package manager that resolves the requirements.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,7 +18,8 @@ use crate::model::{Blob, CacheKey, Cause, Error, IoContext, LogError, RedactedUr
 
 /// The version that is installed when `PATH` has no suitable uv.
 const PINNED_VERSION: &str = "0.13.15";
-/// The first version that reads preferences from `pylock.toml` and knows all of our platforms.
+/// The first version that reads preferences from `pylock.toml` and supports every
+/// `--python-platform` that cudabox passes.
 const MIN_VERSION: [u32; 2] = [0, 8];
 
 /// The text that the Python of [`Uv::non_building_python`] prints before it exits.
@@ -44,9 +47,10 @@ impl<'a> Uv<'a> {
         })
     }
 
-    /// Returns the index that the settings or uv's variables name, with its credentials.
+    /// Returns the index configured in cudabox's settings or else in uv's environment variables.
+    /// The URL includes its credentials.
     pub(super) fn default_index(&self) -> Option<RedactedUrl> {
-        let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL"]
+        let indexes_from_environment = ["UV_DEFAULT_INDEX", "UV_INDEX_URL"]
             .iter()
             .filter_map(|name| std::env::var(name).ok()?.parse().ok());
         self.context
@@ -54,7 +58,7 @@ impl<'a> Uv<'a> {
             .python_index
             .clone()
             .into_iter()
-            .chain(variables)
+            .chain(indexes_from_environment)
             .next()
     }
 
@@ -170,7 +174,7 @@ impl<'a> Uv<'a> {
     }
 }
 
-pub(super) fn unreadable_output(why: &str) -> Error {
+pub(super) fn unreadable_output_error(why: &str) -> Error {
     Error::external(
         Cause::Uv,
         format!("cannot read what uv wrote: {why}"),
@@ -209,14 +213,17 @@ async fn cached_uv(context: &Context) -> Result<PathBuf> {
     let key = CacheKey::of_text(format!("the program uv {PINNED_VERSION}"));
     let _guard = context.store.lock_key(key).await?;
 
-    let recorded: Option<Blob> = context.store.get_record(key);
-    let actual = Blob::of_file(&program).ok_or_log("read the cached uv");
-    let is_intact = actual.is_some_and(|actual| recorded.is_none_or(|recorded| recorded == actual));
+    let recorded_hash: Option<Blob> = context.store.get_record(key);
+    let actual_hash = Blob::of_file(&program).ok_or_log("read the cached uv");
+    // A uv that has no recorded hash yet is accepted, and its hash is recorded below.
+    let is_intact = actual_hash.is_some_and(|actual_hash| {
+        recorded_hash.is_none_or(|recorded_hash| recorded_hash == actual_hash)
+    });
     debug!(%key, hit = is_intact, "looked for uv {PINNED_VERSION} in the cache");
     if !is_intact {
-        install(context, &folder).await?;
+        install_with_pip(context, &folder).await?;
     }
-    if !is_intact || recorded.is_none() {
+    if !is_intact || recorded_hash.is_none() {
         context
             .store
             .put_record(key, &Blob::of_file(&program).io_context("read", &program)?)?;
@@ -225,7 +232,7 @@ async fn cached_uv(context: &Context) -> Result<PathBuf> {
 }
 
 /// Installs the pinned uv into `folder` with pip.
-async fn install(context: &Context, folder: &Path) -> Result<()> {
+async fn install_with_pip(context: &Context, folder: &Path) -> Result<()> {
     let fix =
         "install uv (https://docs.astral.sh/uv/), or check that python3 has pip and a network";
     let failed = |why: &str| {

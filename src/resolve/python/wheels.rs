@@ -1,4 +1,8 @@
 //! Locks one wheel for each package that uv resolves.
+//!
+//! uv is the Python package manager that resolves the requirements. A layer is one layer of the
+//! Docker image. A provided package is in the image without being downloaded as a wheel: it comes
+//! from the base image or is built from source.
 
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -41,8 +45,8 @@ impl Locker<'_> {
             .collect()
     }
 
-    /// Resolves `requested` and locks its wheels, except for the packages that `inputs` provides.
-    /// The versions in `previous` are kept wherever they still fit.
+    /// Resolves `requested` and locks its wheels, except for the provided packages in `inputs`. The
+    /// versions in `previous` are kept wherever they still fit.
     pub(super) async fn resolve_wheels(
         &self,
         requested: &WheelRequirements,
@@ -81,11 +85,11 @@ impl Locker<'_> {
         let lock_release = async |release: &PackageRelease| {
             let file = release.best_file(platform)?;
             let file_name = SafeName::sanitize(&file.address.file_name());
-            let unchanged = previous.iter().find(|wheel| {
+            let previous_wheel = previous.iter().find(|wheel| {
                 wheel.file == file_name
                     && file.sha256.is_none_or(|sha256| sha256 == wheel.blob.sha256)
             });
-            let blob = match unchanged {
+            let blob = match previous_wheel {
                 Some(wheel) => wheel.blob,
                 None => self.size_and_hash(file).await?,
             };
@@ -114,7 +118,8 @@ impl Locker<'_> {
             .await
     }
 
-    /// Returns a file's size and SHA-256. It is downloaded only if its server does not give both.
+    /// Returns a file's size and SHA-256. It is downloaded only if the index and the server do not
+    /// report both.
     pub(super) async fn size_and_hash(&self, file: &Distribution) -> Result<Blob> {
         let size = match file.size {
             None if file.sha256.is_some() => self.context.http.size(&file.address).await,
@@ -125,7 +130,10 @@ impl Locker<'_> {
         }
 
         let blob = self.download_and_hash(&file.address).await?;
-        if file.sha256.is_some_and(|listed| listed != blob.sha256) {
+        if file
+            .sha256
+            .is_some_and(|listed_hash| listed_hash != blob.sha256)
+        {
             let message = format!("{} is not the file that its index lists", file.address);
             return Err(Error::external(
                 Cause::HashMismatch,

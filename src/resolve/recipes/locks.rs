@@ -2,6 +2,9 @@
 //!
 //! A recipe with `--set` overrides counts as another recipe. It starts from the versions in the
 //! recipe's own lock file, but never writes to that file.
+//!
+//! A lock records the exact version and hash of everything that a recipe (the description of an
+//! image) installs. A matrix expands one recipe file into several recipes, called entries.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -54,16 +57,16 @@ impl RecipeLocks {
         }
         // The hash of the recipe's own lock is part of the name, so that the overrides start afresh
         // from that lock whenever it changes.
-        let own_path = Lock::path_for(recipe);
-        let own_bytes = if own_path.exists() {
-            fs::read(&own_path).ok_or_log("read the lock")
+        let main_lock_path = Lock::path_for(recipe);
+        let main_lock_bytes = if main_lock_path.exists() {
+            fs::read(&main_lock_path).ok_or_log("read the lock")
         } else {
             None
         };
-        let own_hash = Sha256::of(own_bytes.unwrap_or_default());
+        let main_lock_hash = Sha256::of(main_lock_bytes.unwrap_or_default());
         let recipe = recipe.canonicalize().io_context("find", recipe)?;
         let name = Sha256::of(format!(
-            "{}\0{own_hash}\0{}",
+            "{}\0{main_lock_hash}\0{}",
             recipe.display(),
             overrides.join("\0")
         ));
@@ -72,7 +75,7 @@ impl RecipeLocks {
                 .cache
                 .join(OVERRIDES_FOLDER)
                 .join(format!("{name}.lock")),
-            Some(own_path),
+            Some(main_lock_path),
         )
     }
 
@@ -92,7 +95,7 @@ impl RecipeLocks {
     /// overrides need a different lock.
     pub fn path(&self) -> &Path {
         match &self.inherited {
-            Some((own_path, _)) if !self.path.exists() => own_path,
+            Some((main_lock_path, _)) if !self.path.exists() => main_lock_path,
             _ => &self.path,
         }
     }
@@ -125,7 +128,7 @@ impl RecipeLocks {
         if self.locks.0.get(lock_entry_name(recipe)).or_else(inherited) == Some(lock) {
             return Ok(false);
         }
-        let count = {
+        let pending_count = {
             let mut pending = self.pending.borrow_mut();
             pending
                 .locks
@@ -135,19 +138,24 @@ impl RecipeLocks {
         };
         // Saving at each power of two keeps the total cost linear, and an interrupted run still
         // keeps at least half of its work.
-        if count.is_power_of_two() {
+        if pending_count.is_power_of_two() {
             self.save(store, None).await?;
         }
         Ok(true)
     }
 
-    /// Writes the changed locks. If `keep` is an entry of the matrix, this also removes the locks
-    /// of the entries that the matrix no longer has, and returns their names.
+    /// Writes the changed locks. If `matrix_entry` is given, this also removes the locks of the
+    /// entries that its matrix no longer has, and returns their names.
     ///
-    /// Such entries stay until the last call, because a renamed entry starts from one of their
-    /// locks.
-    pub async fn save(&self, store: &Store, keep: Option<&MatrixEntry>) -> Result<Vec<String>> {
-        let is_obsolete = |name: &String| keep.is_some_and(|entry| !entry.all_names.contains(name));
+    /// Pass `matrix_entry` only in the last call, because a renamed entry starts from the lock of
+    /// an obsolete one.
+    pub async fn save(
+        &self,
+        store: &Store,
+        matrix_entry: Option<&MatrixEntry>,
+    ) -> Result<Vec<String>> {
+        let is_obsolete =
+            |name: &String| matrix_entry.is_some_and(|entry| !entry.all_names.contains(name));
         let has_unsaved_locks = {
             let pending = self.pending.borrow();
             !pending.is_saved && !pending.locks.is_empty()
@@ -170,6 +178,7 @@ impl RecipeLocks {
         };
         locks.0.extend(pending.locks.clone());
         let mut removed = Vec::new();
+        // Nothing is removed if that would leave the file without any lock.
         if !locks.0.keys().all(is_obsolete) {
             removed.extend(
                 locks

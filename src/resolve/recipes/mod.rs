@@ -1,4 +1,7 @@
 //! Reads recipes together with their lock files, and checks whether those are up to date.
+//!
+//! A lock records the exact version and hash of everything that a recipe (the description of an
+//! image) installs.
 
 mod locks;
 mod read;

@@ -1,8 +1,12 @@
 //! Evaluates the recipes in a recipe file, taking their locks into account.
 //!
 //! The meaning of a recipe also depends on its base image and on the rules for reading its Python
-//! project. While its lock is up to date, it is read as it was when that lock was made. Only a
-//! recipe that will be locked again is read with the current base and rules.
+//! project. While a lock is up to date, its recipe is read with the base and rules that the lock
+//! records. Only a recipe that will be locked again is read with the current base and rules.
+//!
+//! A lock records the exact version and hash of everything that a recipe (the description of an
+//! image) installs. A matrix expands one recipe file into several recipes, called entries.
+//! `ProjectReader` is the version of the rules for reading a Python project.
 
 use tracing::debug;
 
@@ -16,8 +20,8 @@ use crate::resolve::base::BaseQuery;
 /// What a command is going to do with the lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LockIntent {
-    /// The command only checks the recipe. It inspects the base image only if the recipe depends on
-    /// it and the lock does not describe it.
+    /// The command only checks the recipe. The base image is inspected only if the recipe depends
+    /// on its contents and the lock does not record them.
     Check,
     /// The command locks the recipe unless the lock is up to date.
     Build,
@@ -33,7 +37,7 @@ pub fn read_recipes_as_locked(
     locks: Option<&RecipeLocks>,
 ) -> Result<Vec<Recipe>> {
     let read = |unevaluated| {
-        let lock = lock_of(unevaluated, locks);
+        let lock = find_lock(unevaluated, locks);
         match lock.and_then(|lock| read_if_up_to_date(unevaluated, lock)) {
             Some(recipe) => Ok(recipe),
             None => read_without_inspecting_base(unevaluated, lock),
@@ -53,7 +57,7 @@ pub async fn read_recipes(
     let mut inspected: Vec<(BaseQuery, Option<BaseDefaults>)> = Vec::new();
     let mut recipes = Vec::new();
     for unevaluated in unevaluated_recipes {
-        let lock = lock_of(unevaluated, locks);
+        let lock = find_lock(unevaluated, locks);
         if intent == LockIntent::Build
             && let Some(recipe) = lock.and_then(|lock| read_if_up_to_date(unevaluated, lock))
         {
@@ -63,8 +67,9 @@ pub async fn read_recipes(
 
         let mut defaults = None;
         if let Some(query) = base_query(unevaluated, lock, intent) {
-            if let Some((_, known)) = inspected.iter().find(|(other, _)| *other == query) {
-                defaults = known.clone();
+            if let Some((_, cached_defaults)) = inspected.iter().find(|(other, _)| *other == query)
+            {
+                defaults = cached_defaults.clone();
             } else {
                 let is_required =
                     unevaluated.needs_base_inspection() && intent != LockIntent::Check;
@@ -108,7 +113,8 @@ fn base_query(
     })
 }
 
-/// Answers `query`. An image that cannot be obtained is an error only if it `is_required`.
+/// Returns the recipe defaults that come from the base image, such as its Python version. An image
+/// that cannot be obtained is an error only if `is_required` is true.
 async fn inspect_base(
     context: &Context,
     query: &BaseQuery,
@@ -128,14 +134,15 @@ async fn inspect_base(
     }
 }
 
-fn lock_of<'a>(
+/// Returns the recipe's lock. A recipe without a matrix is stored under the empty name.
+fn find_lock<'a>(
     unevaluated: &UnevaluatedRecipe,
     locks: Option<&'a RecipeLocks>,
 ) -> Option<&'a Lock> {
     locks?.for_entry(unevaluated.entry.as_ref().map_or("", |entry| &entry.name))
 }
 
-/// Returns what the lock records about the base image, if the recipe still names that image.
+/// Returns what the lock records about the base image, if the recipe still uses that image.
 fn recorded_base_defaults<'a>(
     unevaluated: &UnevaluatedRecipe,
     lock: Option<&'a Lock>,
@@ -179,6 +186,7 @@ fn read_if_up_to_date(unevaluated: &UnevaluatedRecipe, lock: &Lock) -> Option<Re
     } else {
         ProjectReader::First
     })?;
+    // Switch to the current rules if the lock matches under them too. Otherwise warn.
     if recipe.evaluation.project == Some(ProjectReader::First) {
         if let Some(current) = read_with(ProjectReader::Current) {
             recipe = current;

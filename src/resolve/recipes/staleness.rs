@@ -1,4 +1,7 @@
 //! Checks that a lock still matches its recipe and the local installer files that the recipe names.
+//!
+//! A lock records the exact version and hash of everything that a recipe (the description of an
+//! image) installs.
 
 use tracing::debug;
 
@@ -20,14 +23,15 @@ pub async fn check_up_to_date(lock: &Lock, recipe: &Recipe) -> Result<()> {
 }
 
 async fn check_local_files(lock: &Lock, recipe: &Recipe) -> Result<()> {
-    // Checking the stack is slow, and most recipes name no file.
-    let named_files = recipe
+    // `lock.verdict` below is slow because it reruns the compatibility checks. Most recipes have no
+    // local file, so they return early.
+    let installer_files = recipe
         .cuda
         .toolkits
         .iter()
         .map(|toolkit| &toolkit.file)
         .chain(recipe.cudnn.iter().map(|cudnn| &cudnn.file));
-    if named_files.flatten().next().is_none() {
+    if installer_files.flatten().next().is_none() {
         return Ok(());
     }
     for spec in layers::layer_specs(recipe, &lock.verdict(recipe).stack) {

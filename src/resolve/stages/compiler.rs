@@ -1,7 +1,9 @@
 //! Locks the stage that compiles sdists for an image that has no compiler.
 //!
-//! This concerns implicit sdists: those that the resolver chose because a package has no wheel. The
-//! stage is named `extensions`. If the recipe does not define it, it exists only in the lock.
+//! An implicit sdist is a source archive that the resolver chose because a package has no suitable
+//! wheel. A stage is a separate image that is built first, as in a multi-stage Dockerfile. The
+//! compiler stage is named `extensions`. If the recipe does not define that stage, it exists only
+//! in the lock.
 
 use super::preferred_versions;
 use crate::check;
@@ -25,20 +27,22 @@ pub async fn add_compiler_stage(
     if lock.stages.contains_key(&name) {
         return Ok(());
     }
-    let Some((target, target_lock)) = lock.first_without_compiler(recipe) else {
+    let Some((runtime_recipe, runtime_lock)) = lock.first_without_compiler(recipe) else {
         return Ok(());
     };
 
-    let has_nvcc = target_lock.toolchain() == Toolchain::Nvcc
-        && !target.has_cuda_from_base()
-        && check::check(&compiler_stage_recipe(&target, target_lock, true)).is_possible();
-    let stage = compiler_stage_recipe(&target, target_lock, has_nvcc);
+    // The stage gets nvcc only if an sdist needs it and a stage with nvcc passes the checks.
+    let has_nvcc = runtime_lock.toolchain() == Toolchain::Nvcc
+        && !runtime_recipe.has_cuda_from_base()
+        && check::check(&compiler_stage_recipe(&runtime_recipe, runtime_lock, true)).is_possible();
+    let stage = compiler_stage_recipe(&runtime_recipe, runtime_lock, has_nvcc);
     let previous_stage = previous.and_then(|previous| previous.stages.get(&name));
     let preferred = preferred_versions(
-        target_lock,
+        runtime_lock,
         &stage,
         if update { None } else { previous_stage },
     );
+    // `update` is false here, so that the stage keeps the base image that was just locked.
     let stage_lock = resolve_stage(resolver, &stage, Some(&preferred), false)
         .await
         .map_err(|error| error_in_stage(&name, error.into()))?;
@@ -72,7 +76,7 @@ pub fn assign_sdists(context: &Context, recipe: &Recipe, lock: &mut Lock, previo
 
 /// Marks the sdists of `lock` that the `compiler` stage can build for it.
 fn delegate_sdists(lock: &mut Lock, compiler: &Lock) {
-    let is_compatible = binary_interface(lock) == binary_interface(compiler);
+    let is_compatible = binary_interface_hash(lock) == binary_interface_hash(compiler);
     for sdist in lock
         .extensions
         .iter_mut()
@@ -107,12 +111,12 @@ fn warn_of_missing_compilers(context: &Context, recipe: &Recipe, lock: &Lock, co
 }
 
 /// Hashes what a compiled wheel depends on: the OS, Python, CUDA, the frameworks and numpy.
-fn binary_interface(lock: &Lock) -> CacheKey {
-    let is_linked = |name: &str| Framework::of_wheel(name).is_some() || name == "numpy";
+fn binary_interface_hash(lock: &Lock) -> CacheKey {
+    let is_linked_against = |name: &str| Framework::of_wheel(name).is_some() || name == "numpy";
     let linked: Vec<_> = lock
         .wheels
         .iter()
-        .filter(|wheel| is_linked(wheel.name.as_ref()))
+        .filter(|wheel| is_linked_against(wheel.name.as_ref()))
         .map(|wheel| wheel.blob)
         .collect();
     let cuda_major = lock.stack.cuda.first().map(|version| version.major());
