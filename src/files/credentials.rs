@@ -6,8 +6,8 @@ use std::path::Path;
 
 use crate::model::credentials::{find_in_text, has_token};
 
-/// Folders that hold credentials. A repository's metadata holds its remotes' passwords and every
-/// file that was ever committed.
+/// Folders that contain credentials. Version control folders count, because they contain the
+/// passwords of remotes and every file that was ever committed.
 const PRIVATE_FOLDERS: [&str; 7] = [
     ".git",
     ".hg",
@@ -75,7 +75,7 @@ const TEMPLATE_WORDS: [&str; 8] = [
 /// The suffixes of backup copies.
 const BACKUP_SUFFIXES: [&str; 5] = ["~", ".bak", ".backup", ".old", ".orig"];
 /// The size above which a file is not searched. A key with its certificate chain is far smaller.
-const MAX_KEY_BYTES: u64 = 64 << 10;
+const MAX_SEARCHED_BYTES: u64 = 64 << 10;
 
 fn lowercase_name(path: &Path) -> String {
     path.file_name()
@@ -84,8 +84,8 @@ fn lowercase_name(path: &Path) -> String {
         .to_lowercase()
 }
 
-/// Returns whether the path names a folder that holds credentials. It need not be a folder, because
-/// in a worktree or a submodule `.git` is a file.
+/// Returns whether the path has the name of a folder that contains credentials. The path need not
+/// be a folder, because in a git worktree or submodule `.git` is a file.
 pub fn is_private_folder(path: &Path) -> bool {
     let name = lowercase_name(path);
     let is_bare_repository = name.ends_with(".git") && path.join("HEAD").is_file();
@@ -99,11 +99,11 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
         return Ok(true);
     }
     let file = File::open(path)?;
-    if file.metadata()?.len() > MAX_KEY_BYTES {
+    if file.metadata()?.len() > MAX_SEARCHED_BYTES {
         return Ok(false);
     }
     let mut bytes = Vec::new();
-    file.take(MAX_KEY_BYTES).read_to_end(&mut bytes)?;
+    file.take(MAX_SEARCHED_BYTES).read_to_end(&mut bytes)?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let name = lowercase_name(path);
     if CONFIG_FILES.contains(&name.as_str()) {
@@ -158,9 +158,11 @@ fn is_private_key(name: &str, text: &str) -> bool {
     }
     let start = text.trim_start();
     if start.starts_with('{') {
+        // A Google Cloud service account is a JSON file with a `private_key` field.
         let account = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
         return account["private_key"].is_string();
     }
+    // The openings are those of PEM, of a PKCS #12 export by OpenSSL, and of an `age` key file.
     let is_key_file = [".pem", ".key"].iter().any(|ending| name.ends_with(ending))
         || ["-----BEGIN", "Bag Attributes", "# created:", "AGE-"]
             .iter()
@@ -189,7 +191,7 @@ mod tests {
     }
 
     #[test]
-    fn names_count_in_any_letter_case_but_not_for_examples() {
+    fn credential_file_names_match_in_any_case_but_templates_do_not() {
         for path in [
             ".env",
             ".ENV.local",
@@ -240,7 +242,7 @@ mod tests {
     }
 
     #[test]
-    fn settings_count_only_with_a_login() {
+    fn a_config_file_is_a_credential_only_if_it_contains_a_login() {
         assert!(is_credential(
             "pip.conf",
             "index-url = https://me:pw@index.example"

@@ -16,14 +16,15 @@ pub fn checkout_of(folder: &Path) -> Option<&Path> {
         .find(|ancestor| ancestor.join(".git").exists())
 }
 
-/// Creates a git command for the repository of `folder`.
+/// Creates a git command for the repository of `folder`. The command does not start the
+/// repository's file system monitor, and does not lock the index just to refresh it.
 pub fn command(folder: &Path) -> Command {
     let mut command = Command::new("git");
     command
         .current_dir(folder)
         .args(["-c", "core.fsmonitor=false"])
         .env("GIT_OPTIONAL_LOCKS", "0");
-    // Inside a hook, these would point git at another repository.
+    // If cudabox runs inside a git hook, these variables would point git at another repository.
     command
         .env_remove("GIT_DIR")
         .env_remove("GIT_WORK_TREE")
@@ -67,7 +68,8 @@ pub fn paths(output: &[u8]) -> impl Iterator<Item = PathBuf> {
 pub struct GitIgnored(HashSet<PathBuf>);
 
 impl GitIgnored {
-    /// Lists what git ignores in the checkout that holds `recipe`.
+    /// Lists what git ignores in the checkout that contains `recipe`, the user's YAML description
+    /// of an image.
     ///
     /// The list is empty outside a checkout and without git. It is also empty if the recipe's own
     /// folder is ignored, because the checkout then belongs to another project.

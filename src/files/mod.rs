@@ -16,8 +16,8 @@ use crate::model::{Error, IoContext, LogError, LogIoError, Result, SourceText};
 
 /// Reads a text file that will be parsed, and rejects TOML that would take too much memory to
 /// parse.
-pub fn read_source(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
-    let source = read_text(path, limit)?;
+pub fn read_source(path: &Path, max_bytes: u64) -> Result<Arc<SourceText>> {
+    let source = read_text(path, max_bytes)?;
     let has_extension = |name| {
         path.extension()
             .is_some_and(|extension| extension.eq_ignore_ascii_case(name))
@@ -30,20 +30,20 @@ pub fn read_source(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
 
 /// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte-order mark. All line endings
 /// become `\n`.
-pub fn read_text(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
+pub fn read_text(path: &Path, max_bytes: u64) -> Result<Arc<SourceText>> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
-    let unreadable = |error| Error::input(format!("cannot read {name}: {error}"), "check the path");
-    let file = File::open(path).map_err(unreadable)?;
-    let is_too_large = file.metadata().map_err(unreadable)?.len() > limit
+    let read_error = |error| Error::input(format!("cannot read {name}: {error}"), "check the path");
+    let file = File::open(path).map_err(read_error)?;
+    let is_too_large = file.metadata().map_err(read_error)?.len() > max_bytes
         || file
-            .take(limit + 1)
+            .take(max_bytes + 1)
             .read_to_end(&mut bytes)
-            .map_err(unreadable)? as u64
-            > limit;
+            .map_err(read_error)? as u64
+            > max_bytes;
     if is_too_large {
         return Err(Error::input(
-            format!("{name} is larger than {}", BinaryBytes(limit)),
+            format!("{name} is larger than {}", BinaryBytes(max_bytes)),
             "check that it is the right file",
         ));
     }
@@ -109,7 +109,7 @@ pub fn expand_home(text: &str) -> Result<PathBuf, String> {
     Ok(path.into_owned().into())
 }
 
-/// Fails if a new recipe cannot be written at `path`. `force` allows replacing a file.
+/// Fails if `path` is a folder, or if `path` exists and `force` is not set.
 pub fn refuse_to_overwrite(path: &Path, force: bool) -> Result<()> {
     let name = path.display();
     if path.is_dir() {
@@ -160,7 +160,8 @@ pub fn is_executable(_: &Path) -> bool {
     true
 }
 
-/// Returns the mode of a world-readable file, regardless of the umask.
+/// Returns the permissions of a world-readable file: 755 if it is executable, and otherwise 644.
+// RENAME: world_readable_mode
 pub fn usual_mode(executable: bool) -> u32 {
     if executable { 0o755 } else { 0o644 }
 }
@@ -189,11 +190,10 @@ pub fn symlink(target: &Path, path: &Path) -> io::Result<()> {
     return std::os::windows::fs::symlink_file(target, path);
 }
 
-/// Returns the error for a file that must not be replaced. `was_ours` says whether cudabox once
-/// wrote it.
-pub fn overwrite_error(path: &Path, was_ours: bool) -> Error {
+/// Returns the error for a file that must not be replaced.
+pub fn overwrite_error(path: &Path, was_written_by_cudabox: bool) -> Error {
     let fix = "choose another --out, or replace it with --force";
-    if was_ours {
+    if was_written_by_cudabox {
         Error::input(
             format!(
                 "{} may have been edited since cudabox wrote it",

@@ -1,5 +1,8 @@
 //! Bundles what a command needs from outside the process: settings, the terminal, HTTP, the cache
 //! and Docker.
+//!
+//! A recipe is the user's YAML description of an image. A lock records the exact packages chosen
+//! for a recipe. A matrix is a recipe that expands to several images, called its entries.
 
 use std::sync::Arc;
 
@@ -19,11 +22,11 @@ pub struct Context {
     pub terminal: Terminal,
     pub http: Http,
     pub store: Store,
-    /// The time at which the command started. Everything that it locks gets this date, so that the
-    /// entries of a matrix can share the layers that contain the date.
+    /// The time at which the command started. Every lock that the command writes gets this date, so
+    /// that the entries of a matrix can share the layers that contain the date.
     pub started: Timestamp,
-    /// The images that were loaded from a bundle. A build uses one only if its layers match the
-    /// lock.
+    /// The images that were loaded from a bundle, which is an archive for building offline. A build
+    /// uses such an image only if its layers match the lock.
     pub bundled_images: Vec<ImageRef>,
     /// The Docker host to use. `None` selects the one that the `docker` client would use.
     host: Option<DockerHost>,
@@ -77,7 +80,8 @@ impl Context {
         self.put_image_record(image, tag, false).await
     }
 
-    /// Records an image that the user named with `--tag`, which an ordinary prune keeps.
+    /// Records an image that the user named with `--tag`. `cache prune` keeps such an image unless
+    /// `--all` is given.
     pub async fn record_user_tagged_image(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
         self.put_image_record(image, tag, true).await
     }
@@ -98,8 +102,8 @@ impl Context {
         })
     }
 
-    /// Returns the Docker connection. It is opened on first use, because a bootstrapped image can
-    /// be locked without Docker.
+    /// Returns the Docker connection. It is opened on first use, because an image that is assembled
+    /// from packages alone, with no base image, can be locked without Docker.
     pub async fn engine(&self) -> Result<&Engine> {
         self.engine
             .get_or_try_init(|| Engine::connect(self.host.as_ref()))

@@ -16,22 +16,23 @@ use crate::model::shell::shell;
 use crate::model::{Cause, Error, Finding, IoContext, LogError, Result, last_lines};
 
 const WORKDIR: &str = "/workspace";
-const HOME: &str = "/home/cudabox";
-const USER: &str = "cudabox";
+const CONTAINER_HOME: &str = "/home/cudabox";
+const CONTAINER_USER: &str = "cudabox";
 /// The exit status that a shell reports for a program killed by `SIGPIPE`.
-const BROKEN_PIPE: u8 = 141;
+const BROKEN_PIPE_STATUS: u8 = 141;
 
 /// What to run in the container.
 pub enum ContainerProgram {
     /// Arguments for the image's entrypoint. An empty list runs the image's default command.
     Command(Vec<String>),
-    /// A command that bypasses the entrypoint, as the checks of `verify` do.
+    /// A command that bypasses the entrypoint, as the checks of `cudabox verify` do.
     Direct(Vec<String>),
     /// An interactive shell: bash if the image has it, and otherwise sh.
     Shell,
 }
 
-// The flags that `run` and `shell` share. clap would show a doc comment here in their help.
+// The flags that `cudabox run` and `cudabox shell` share. This is not a doc comment, because clap
+// would print one in the help of both commands.
 #[derive(clap::Args)]
 pub struct ContainerArgs {
     /// The GPUs to attach: all, none, a number, or device=0,1 [default: all available]
@@ -91,15 +92,17 @@ pub async fn create_container<'a>(
     context.store.mark_image_used(&image.to_string());
     let host = engine.host_info().await?;
     let gpu = find_gpu_attachment(context, image, options).await?;
+    // `None` runs the container as root. Under rootless Docker, root already is the calling user.
     let user = calling_user().filter(|user| user.uid != 0 && !host.rootless && !options.root);
 
     let mut env = Vec::new();
     if user.is_some() {
-        env.push(format!("HOME={HOME}"));
-        env.push(format!("USER={USER}"));
+        env.push(format!("HOME={CONTAINER_HOME}"));
+        env.push(format!("USER={CONTAINER_USER}"));
     }
     if options.gpus == Some(GpuSelection::Count(0)) {
-        // If NVIDIA's runtime is Docker's default, it would act on the value that the image sets.
+        // If NVIDIA's runtime is Docker's default, it would attach the GPUs that the image's own
+        // `NVIDIA_VISIBLE_DEVICES` asks for.
         env.push("NVIDIA_VISIBLE_DEVICES=void".into());
     }
     env.extend(options.env.iter().filter_map(|variable| variable.0.clone()));
@@ -216,7 +219,10 @@ fn calling_user() -> Option<CallingUser> {
 /// Gives the user a name and a home folder in the container. Without them ssh, git and torch's
 /// compiler fail.
 async fn add_user(container: &Container<'_>, user: &CallingUser) -> Result<()> {
-    let account = format!("{USER}:x:{}:{}::{HOME}:/bin/sh\n", user.uid, user.gid);
+    let account = format!(
+        "{CONTAINER_USER}:x:{}:{}::{CONTAINER_HOME}:/bin/sh\n",
+        user.uid, user.gid
+    );
     let groups: BTreeSet<_> = user.groups.iter().chain([&user.gid]).collect();
     let groups: String = groups
         .iter()
@@ -236,7 +242,7 @@ async fn add_user(container: &Container<'_>, user: &CallingUser) -> Result<()> {
     let group = [image_groups.trim_ascii_end(), b"\n", groups.as_bytes()].concat();
     container
         .copy_in(&[
-            ContainerFile::Folder(HOME),
+            ContainerFile::Folder(CONTAINER_HOME),
             ContainerFile::File("/etc/passwd", &passwd),
             ContainerFile::File("/etc/group", &group),
         ])
@@ -250,7 +256,7 @@ pub async fn run_attached(container: &Container<'_>, terminal: &Terminal) -> Res
     let tty = wants_tty();
     let mut events = events();
     let (input, mut output) = container.start().await?;
-    let _raw = tty.then(RawMode::enter);
+    let _raw_mode = tty.then(RawMode::enter);
     let resize = async || {
         if tty && let Some(size) = terminal_size() {
             container.resize(size).await;
@@ -267,7 +273,7 @@ pub async fn run_attached(container: &Container<'_>, terminal: &Terminal) -> Res
             };
             match written {
                 Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {
-                    return Ok(BROKEN_PIPE);
+                    return Ok(BROKEN_PIPE_STATUS);
                 }
                 written => written.io_context("write", "the command's output".as_ref())?,
             }
@@ -287,6 +293,7 @@ pub async fn run_attached(container: &Container<'_>, terminal: &Terminal) -> Res
                 }
             }
         }
+        // Never finish, so that only the other branch of `select!` ends the wait.
         std::future::pending().await
     };
     tokio::select! {
@@ -305,7 +312,7 @@ pub async fn attach_debug_shell(
     let tty = std::io::stdin().is_terminal() && std::io::stderr().is_terminal();
     let size = if tty { terminal_size() } else { None };
     let (input, mut output) = container.shell(exec_options, size).await?;
-    let _raw = tty.then(RawMode::enter);
+    let _raw_mode = tty.then(RawMode::enter);
     let forward_input = async {
         forward_stdin(input).await;
         std::future::pending().await

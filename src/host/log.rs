@@ -10,17 +10,17 @@ use tracing_subscriber::prelude::*;
 
 use crate::model::{Error, Result, credentials, strip_control_codes};
 
-const VARIABLE: &str = "CUDABOX_LOG";
+const LOG_VARIABLE: &str = "CUDABOX_LOG";
 const CRATE: &str = env!("CARGO_CRATE_NAME");
 
 /// Starts logging to stderr if `CUDABOX_LOG` holds a filter.
 pub fn init() -> Result<()> {
-    let filter = std::env::var(VARIABLE).unwrap_or_default();
+    let filter = std::env::var(LOG_VARIABLE).unwrap_or_default();
     if filter.is_empty() {
         return Ok(());
     }
     let targets = parse_filter(&filter).map_err(|reason| {
-        let message = format!("{VARIABLE} is not a log filter: {reason}");
+        let message = format!("{LOG_VARIABLE} is not a log filter: {reason}");
         Error::input(
             message,
             "use a level such as `debug`, or a target such as `cudabox::host=debug`",
@@ -73,7 +73,8 @@ impl Write for RedactingStderr {
 
 /// Strips terminal escapes from an event, and replaces it whole if it seems to hold a credential.
 ///
-/// Some package hosts put a token in the URL's path, so only a URL's host and last name are kept.
+/// Some package hosts put a token in the URL's path, so only a URL's host and last path segment are
+/// kept.
 fn redact(event: &str) -> String {
     static URL_FOLDERS: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(https?://[^/\s]+)/\S+/([^/\s])").expect("a literal pattern")

@@ -20,7 +20,7 @@ pub struct Machine {
     /// The OS, if it is a release that an image can be built on.
     pub os: Option<&'static Distro>,
     pub arch: Arch,
-    /// One target for each GPU model.
+    /// Each distinct GPU model, with the version of its driver.
     pub targets: Vec<Target>,
     /// The reason that no GPU was found.
     pub detection_problem: Option<Finding>,
@@ -41,21 +41,21 @@ impl Machine {
     /// Detects the OS, the architecture and the GPUs.
     pub async fn detect() -> Self {
         let query_gpus = async {
-            match query("name,driver_version,compute_cap").await {
+            match query_nvidia_smi("name,driver_version,compute_cap").await {
                 Err(problem) => {
                     // Drivers before 510 have no `compute_cap`.
                     debug!(
                         "asking nvidia-smi again without compute_cap: {}",
                         problem.message
                     );
-                    query("name,driver_version").await
+                    query_nvidia_smi("name,driver_version").await
                 }
                 rows => rows,
             }
         };
         let result = tokio::time::timeout(NVIDIA_SMI_TIMEOUT, query_gpus).await;
         let result = result.unwrap_or_else(|_| {
-            Err(failure(&format!(
+            Err(no_gpu_warning(&format!(
                 "no answer in {} s",
                 NVIDIA_SMI_TIMEOUT.as_secs()
             )))
@@ -73,7 +73,7 @@ impl Machine {
     }
 }
 
-fn failure(reason: &str) -> Box<Finding> {
+fn no_gpu_warning(reason: &str) -> Box<Finding> {
     let cause = if reason.contains("version mismatch") {
         Cause::DriverLibraryMismatch
     } else {
@@ -83,7 +83,7 @@ fn failure(reason: &str) -> Box<Finding> {
 }
 
 /// Asks nvidia-smi for these comma-separated fields of each GPU.
-async fn query(fields: &str) -> Result<Vec<Target>, Box<Finding>> {
+async fn query_nvidia_smi(fields: &str) -> Result<Vec<Target>, Box<Finding>> {
     debug!("running nvidia-smi --query-gpu={fields}");
     let mut command = Command::new("nvidia-smi");
     command
@@ -94,14 +94,14 @@ async fn query(fields: &str) -> Result<Vec<Target>, Box<Finding>> {
         ErrorKind::NotFound => {
             Finding::note(Cause::DriverNotLoaded, "this machine has no nvidia-smi").into()
         }
-        _ => failure(&error.to_string()),
+        _ => no_gpu_warning(&error.to_string()),
     })?;
     // One broken GPU makes nvidia-smi fail, but it still lists the others.
     let targets = parse_targets(&String::from_utf8_lossy(&output.stdout));
     if targets.is_empty() {
         let printed =
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        return Err(failure(
+        return Err(no_gpu_warning(
             printed
                 .trim()
                 .lines()
@@ -112,6 +112,7 @@ async fn query(fields: &str) -> Result<Vec<Target>, Box<Finding>> {
     Ok(targets)
 }
 
+/// Parses rows such as `NVIDIA H100, 580.65.06, 9.0`. Repeated GPU models are dropped.
 fn parse_targets(rows: &str) -> Vec<Target> {
     let mut targets: Vec<Target> = Vec::new();
     for row in rows.lines() {

@@ -15,9 +15,10 @@ use crate::model::{Blob, CacheKey, Error, LogError, LogIoError, Result, Sha256};
 
 /// The phrase near the top of every exported text file. The checksum follows it.
 pub const SIGNATURE: &str = "Written by cudabox";
-/// Larger files are compared by size and modification time, because hashing them takes seconds.
+/// The largest file that is hashed. Larger files are compared by size and modification time,
+/// because hashing them takes seconds.
 const MAX_HASHED_BYTES: u64 = 64 << 20;
-/// A larger file is not read in search of a checksum.
+/// The largest file that is searched for a checksum.
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// Writes output files without destroying the user's own files or edits.
@@ -28,7 +29,7 @@ pub struct OverwriteGuard<'a> {
 }
 
 impl OverwriteGuard<'_> {
-    /// Fails if replacing the file at `path` would lose something.
+    /// Fails if the file at `path` is the user's own, or was edited after cudabox wrote it.
     pub fn check_replaceable(&self, path: &Path) -> Result<()> {
         let Some(metadata) = path.metadata().ok_if_exists("inspect the output file") else {
             return Ok(());
@@ -40,10 +41,10 @@ impl OverwriteGuard<'_> {
                 "choose another --out",
             ));
         }
-        let recorded = self.store.get_record::<String>(record_key(path));
+        let recorded_fingerprint = self.store.get_record::<String>(record_key(path));
         if self.force
             || metadata.len() == 0
-            || (recorded.is_some() && recorded == fingerprint(path))
+            || (recorded_fingerprint.is_some() && recorded_fingerprint == fingerprint(path))
         {
             return Ok(());
         }
@@ -58,7 +59,7 @@ impl OverwriteGuard<'_> {
         }
         Err(overwrite_error(
             path,
-            recorded.is_some() || text.contains(SIGNATURE),
+            recorded_fingerprint.is_some() || text.contains(SIGNATURE),
         ))
     }
 
@@ -67,7 +68,8 @@ impl OverwriteGuard<'_> {
         self.store.put_record(record_key(path), &fingerprint(path))
     }
 
-    /// Fails if replacing the file at `path` would lose something, unless it already holds `text`.
+    /// Like [`Self::check_replaceable`], but also passes if the file already contains exactly
+    /// `text`.
     pub fn check_replaceable_with(&self, path: &Path, text: &str) -> Result<()> {
         let is_unchanged = path.is_file()
             && files::read_text(path, MAX_TEXT_BYTES)
@@ -80,7 +82,8 @@ impl OverwriteGuard<'_> {
         }
     }
 
-    /// Writes a text that contains [`SIGNATURE`], and inserts its checksum there.
+    /// Writes a text that contains [`SIGNATURE`], and inserts the checksum of the text after that
+    /// phrase.
     pub fn write_signed(&self, path: &Path, text: &str) -> Result<()> {
         self.check_replaceable_with(path, text)?;
         files::write_atomically(path, with_checksum(text).as_bytes())

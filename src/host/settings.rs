@@ -1,7 +1,7 @@
 //! Reads the user's settings from `CUDABOX_*` variables and the settings file.
 //!
-//! Settings name mirrors and the cache folder. They belong to the machine, so they never reach a
-//! recipe or a lock.
+//! Settings choose the package mirrors and the cache folder. They belong to the machine, so they
+//! are never written to a recipe (the user's YAML description of an image) or to its lock file.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -62,42 +62,49 @@ impl Settings {
         let default_file = folders
             .as_ref()
             .map(|folders| folders.config_dir().join("cudabox/config.toml"));
-        let path = variable("config")
+        let path = setting_from_env("config")
             .map(|text| expand_path("config", &text))
             .transpose()?;
         let path = path.or(default_file.filter(|path| path.exists()));
         debug!(file = ?path, "loading the settings");
-        let file = path
+        let file_settings = path
             .as_deref()
             .map(read_file)
             .transpose()?
             .unwrap_or_default();
 
-        let path_of = |key: &str| match (variable(key), file.get(key).zip(path.as_deref())) {
+        // A relative path in the settings file is relative to that file's folder.
+        let path_setting = |key: &str| match (
+            setting_from_env(key),
+            file_settings.get(key).zip(path.as_deref()),
+        ) {
             (Some(text), _) => expand_path(key, &text).map(Some),
             (None, Some((text, path))) => {
                 Ok(Some(files::folder_of(path).join(expand_path(key, text)?)))
             }
             (None, None) => Ok(None),
         };
-        let address = |key: &str| -> Result<Option<RedactedUrl>> {
+        let url_setting = |key: &str| -> Result<Option<RedactedUrl>> {
             let invalid = |problem| {
                 let message = format!("the setting `{key}` ({}) {problem}", variable_name(key));
                 Error::input(message, "give a full http:// or https:// address")
             };
-            variable(key)
-                .or(file.get(key).cloned())
+            setting_from_env(key)
+                .or(file_settings.get(key).cloned())
                 .map(|text| text.parse().map_err(invalid))
                 .transpose()
         };
-        let address_or = |key, default| {
-            Ok::<_, Error>(address(key)?.unwrap_or_else(|| RedactedUrl::from_trusted(default)))
+        let url_setting_or = |key, default| {
+            Ok::<_, Error>(url_setting(key)?.unwrap_or_else(|| RedactedUrl::from_trusted(default)))
         };
         let cache =
-            path_of("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
+            path_setting("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
         let mut indexes = BTreeMap::new();
-        for key in file.keys().filter(|key| key.starts_with(INDEX_PREFIX)) {
-            if let Some(url) = address(key)? {
+        for key in file_settings
+            .keys()
+            .filter(|key| key.starts_with(INDEX_PREFIX))
+        {
+            if let Some(url) = url_setting(key)? {
                 indexes.insert(variable_name(key), url);
             }
         }
@@ -109,27 +116,28 @@ impl Settings {
         Ok(Self {
             indexes,
             cache,
-            nvidia_mirror: address_or("nvidia-mirror", NVIDIA_REPOSITORIES)?,
-            nvidia_downloads: address_or("nvidia-downloads", NVIDIA_DOWNLOADS)?,
-            ubuntu_mirror: address("ubuntu-mirror")?,
-            debian_mirror: address("debian-mirror")?,
-            ubuntu_snapshots: address_or("ubuntu-snapshots", UBUNTU_SNAPSHOTS)?,
-            debian_snapshots: address_or("debian-snapshots", DEBIAN_SNAPSHOTS)?,
-            python_index: address("python-index")?,
-            python_downloads: address_or("python-downloads", PYTHON_DOWNLOADS)?,
-            samples_downloads: address_or("samples-downloads", SAMPLES_DOWNLOADS)?,
-            torch_index: address_or("torch-index", TORCH_INDEX)?,
-            keyring: path_of("keyring")?,
+            nvidia_mirror: url_setting_or("nvidia-mirror", NVIDIA_REPOSITORIES)?,
+            nvidia_downloads: url_setting_or("nvidia-downloads", NVIDIA_DOWNLOADS)?,
+            ubuntu_mirror: url_setting("ubuntu-mirror")?,
+            debian_mirror: url_setting("debian-mirror")?,
+            ubuntu_snapshots: url_setting_or("ubuntu-snapshots", UBUNTU_SNAPSHOTS)?,
+            debian_snapshots: url_setting_or("debian-snapshots", DEBIAN_SNAPSHOTS)?,
+            python_index: url_setting("python-index")?,
+            python_downloads: url_setting_or("python-downloads", PYTHON_DOWNLOADS)?,
+            samples_downloads: url_setting_or("samples-downloads", SAMPLES_DOWNLOADS)?,
+            torch_index: url_setting_or("torch-index", TORCH_INDEX)?,
+            keyring: path_setting("keyring")?,
         })
     }
 
-    /// Returns the folder that records what the user has allowed recipes to use outside their
-    /// projects.
+    /// Returns the folder that records the user's permissions for recipes to use things outside
+    /// their own project folders.
     pub fn grants_folder(&self) -> PathBuf {
         self.cache.join("trusted")
     }
 
-    /// Returns the URL of the Python index that a recipe calls `role`.
+    /// Returns the URL of a Python index. `role` is the name that a recipe uses for the index: the
+    /// role `corp` is looked up in the setting `index-corp`.
     pub fn index(&self, role: &Ident) -> Result<RedactedUrl> {
         let key = format!("{INDEX_PREFIX}{role}");
         let invalid = |problem: String| {
@@ -139,7 +147,7 @@ impl Settings {
             );
             Error::input(format!("the index `{role}` {problem}"), fix)
         };
-        if let Some(text) = variable(&key) {
+        if let Some(text) = setting_from_env(&key) {
             return text.parse().map_err(invalid);
         }
         let torch_index = || torch_variant_of(role).map(|variant| self.torch_index.join(variant));
@@ -192,7 +200,7 @@ fn variable_name(key: &str) -> String {
     format!("CUDABOX_{}", key.to_uppercase().replace(['-', '.'], "_"))
 }
 
-fn variable(key: &str) -> Option<String> {
+fn setting_from_env(key: &str) -> Option<String> {
     std::env::var(variable_name(key))
         .ok()
         .filter(|value| !value.is_empty())
@@ -251,7 +259,7 @@ mod tests {
     }
 
     #[test]
-    fn the_file_is_read_as_people_save_it() {
+    fn windows_encodings_and_other_key_spellings_are_accepted() {
         let expected = BTreeMap::from([("debian-mirror".to_owned(), "http://m.test".to_owned())]);
         let windows = "\u{feff}# ours\r\n\r\nDebian_Mirror='http://m.test'\r\n";
         assert_eq!(read(windows).unwrap(), expected);

@@ -1,5 +1,8 @@
 //! Prints progress and findings on stderr and results on stdout, and collects the findings for
 //! `--json`.
+//!
+//! A finding is an error, a warning or a note for the user. A result is the output that a command
+//! was asked for.
 
 use std::io::{IsTerminal, Write};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -19,7 +22,7 @@ pub struct Terminal {
     json: bool,
     verbose: bool,
     quiet: bool,
-    /// The prefix of each message, such as the name of a matrix entry.
+    /// The prefix of each message, such as `[name] `, which tells apart the images of one command.
     subject: String,
     bars: MultiProgress,
     findings: Arc<Mutex<Vec<Finding>>>,
@@ -54,7 +57,8 @@ impl Terminal {
         }
     }
 
-    /// Returns a terminal that discards results, for a step inside a command that prints its own.
+    /// Returns a terminal that discards results, for a step inside a command that prints its own
+    /// results. It relies on `--json` mode, which suppresses them.
     pub fn without_results(&self) -> Self {
         Self {
             json: true,
@@ -91,6 +95,7 @@ impl Terminal {
     }
 
     /// Prints another program's output if `--verbose` is set.
+    // RENAME: print_if_verbose
     pub fn detail(&self, output: &str) {
         if self.verbose {
             let style = Style::new().dimmed();
@@ -101,15 +106,17 @@ impl Terminal {
     }
 
     /// Prints a result on stdout, unless `--json` is set.
+    // RENAME: print_result
     pub fn result(&self, text: impl AsRef<str>) {
         self.styled_result(Style::new(), "", text);
     }
 
-    /// Prints a result that starts with a styled `lead`, unless `--json` is set.
-    pub fn styled_result(&self, style: Style, lead: &str, text: impl AsRef<str>) {
+    /// Prints a result that starts with `prefix` in `style`, unless `--json` is set.
+    // RENAME: print_styled_result
+    pub fn styled_result(&self, style: Style, prefix: &str, text: impl AsRef<str>) {
         if !self.json {
             let line = format!(
-                "{style}{lead}{style:#}{}",
+                "{style}{prefix}{style:#}{}",
                 strip_control_codes(text.as_ref())
             );
             self.bars
@@ -157,8 +164,8 @@ impl Terminal {
         }
     }
 
-    /// Emits the findings that are at least as severe as `threshold`. If there are errors, the last
-    /// one is returned and not emitted.
+    /// Emits the findings that are at least as severe as `threshold`. The last error, if any, is
+    /// returned instead, so that it is printed once, when the command ends.
     pub fn emit_or_fail(&self, findings: &[Finding], threshold: Severity) -> Result<()> {
         let (mut errors, others): (Vec<_>, Vec<_>) =
             findings.iter().partition(|finding| finding.is_error());
@@ -207,6 +214,7 @@ impl Terminal {
     }
 
     /// Starts reporting the progress of a download.
+    // RENAME: download_progress
     pub fn transfer(&self, name: &str, size: u64) -> DownloadProgress {
         /// Smaller files arrive too quickly to be worth a bar or a line.
         const MIN_REPORTED_BYTES: u64 = 5_000_000;
@@ -231,6 +239,8 @@ impl Terminal {
 pub struct DownloadProgress {
     terminal: Terminal,
     bar: ProgressBar,
+    /// The line to print when the download ends. It is `None` for a small file or if a bar is
+    /// shown.
     line: Option<String>,
 }
 

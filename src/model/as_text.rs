@@ -31,7 +31,8 @@ macro_rules! serde_as_text {
 
 pub(crate) use {serde_as_text, serialize_as_text};
 
-/// Parses inside the deserializer, so that an error has the value's position.
+/// A serde visitor that parses a string with `FromStr`. Parsing inside the deserializer lets an
+/// error report where the value is in the file.
 pub struct TextVisitor<T>(pub std::marker::PhantomData<T>);
 
 impl<T: std::str::FromStr<Err: std::fmt::Display>> serde::de::Visitor<'_> for TextVisitor<T> {

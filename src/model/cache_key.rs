@@ -9,7 +9,7 @@ use crate::model::serde_as_text;
 
 /// The version of the key encoding, which [`CacheKey::new`] hashes into every key. Raise it if the
 /// encoding changes.
-const VERSION: u32 = 1;
+const ENCODING_VERSION: u32 = 1;
 
 /// A hash of everything that a cached result depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,23 +18,23 @@ pub struct CacheKey(Sha256);
 serde_as_text!(CacheKey);
 
 impl CacheKey {
-    /// Hashes `inputs` as JSON. `kind` names the result, so that equal inputs to different work get
-    /// different keys.
+    /// Hashes `inputs` as JSON. `kind` is a label for the type of result, such as `layer`, so that
+    /// different work on equal inputs gets different keys.
     ///
     /// Pass a path as `path.as_os_str()`: a `Path` that is not UTF-8 cannot be serialized.
     pub fn new(kind: &str, inputs: impl Serialize) -> Self {
-        let json = serde_json::to_vec(&(VERSION, kind, inputs))
+        let json = serde_json::to_vec(&(ENCODING_VERSION, kind, inputs))
             .expect("the inputs of a key serialize as JSON");
         Self(Sha256::of(json))
     }
 
-    /// Hashes a fixed text. Existing caches hold records under such keys, so the text must not
-    /// change.
+    /// Hashes `text` alone, without a version or a kind. Existing caches contain records under such
+    /// keys, so a caller must not change the wording of its text.
     pub fn of_text(text: impl AsRef<str>) -> Self {
         Self(Sha256::of(text.as_ref()))
     }
 
-    /// Returns the first 16 hexadecimal digits, for use in a tag.
+    /// Returns the first 16 hexadecimal digits, for use in an image tag.
     pub fn short(&self) -> String {
         self.0.short()
     }

@@ -24,7 +24,8 @@ const TOKEN_PATTERNS: [&str; 12] = [
     "AIza[A-Za-z0-9_-]{35}",
 ];
 
-/// Words that mark a variable such as `EOS_TOKEN` as a model's token and not a credential.
+/// Words that mark a variable such as `EOS_TOKEN` as a language model's special token, and not as a
+/// credential.
 const TOKENIZER_WORDS: [&str; 13] = [
     "BOS", "EOS", "EOT", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP", "START", "END", "IMAGE",
     "INSTANCE",
@@ -43,13 +44,13 @@ fn compile_regex(pattern: &str) -> Regex {
 
 /// Returns a description of the credential in `text`, if it holds one.
 pub fn find_in_text(text: &str) -> Option<&'static str> {
-    static LOGIN: LazyLock<Regex> =
+    static URL_LOGIN: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"([a-z]*)://([^/ \t\n"']+)@"#));
-    static CURL: LazyLock<Regex> =
+    static CURL_PASSWORD: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"curl [^\n;&|]*(?:-u|--user) ["']?[^ :$]+:([^ \n]+)"#));
     static ASSIGNMENT: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"([A-Z][A-Z0-9_]*)(?:=|: +)["']?([^ \t\n"';&|,]+)"#));
-    static HEADER: LazyLock<Regex> = LazyLock::new(|| {
+    static AUTHORIZATION_HEADER: LazyLock<Regex> = LazyLock::new(|| {
         compile_regex("[Aa]uthorization: *(?:[Bb]earer|[Bb]asic|[Tt]oken) +[A-Za-z0-9._~+/=-]{12}")
     });
 
@@ -57,21 +58,21 @@ pub fn find_in_text(text: &str) -> Option<&'static str> {
         return Some("a private key");
     }
     if text.contains('@')
-        && LOGIN
+        && URL_LOGIN
             .captures_iter(text)
             .any(|captures| is_secret_login(&captures[1], &captures[2]))
     {
         return Some("a URL with a password");
     }
-    if has_token(text) || HEADER.is_match(text) {
+    if has_token(text) || AUTHORIZATION_HEADER.is_match(text) {
         return Some("a token");
     }
     if ASSIGNMENT
         .captures_iter(text)
-        .any(|captures| is_named_secret(&captures[1], &captures[2]))
-        || CURL
-            .captures_iter(text)
-            .any(|captures| !is_reference(captures[1].trim_start_matches(['"', '\''])))
+        .any(|captures| is_secret_by_name(&captures[1], &captures[2]))
+        || CURL_PASSWORD.captures_iter(text).any(|captures| {
+            !is_variable_or_placeholder(captures[1].trim_start_matches(['"', '\'']))
+        })
     {
         return Some("a token or password");
     }
@@ -84,6 +85,8 @@ pub fn has_token(text: &str) -> bool {
     static TOKEN: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(&format!(r"(?-u:\b)(?:{})", TOKEN_PATTERNS.join("|"))));
     TOKEN.find_iter(text).any(|token| {
+        // A real token is random, so its last 8 characters are rarely just one or two letters
+        // repeated.
         let ending = token.as_str().bytes().rev().take(8);
         let is_placeholder =
             token.as_str().ends_with("EXAMPLE") || ending.collect::<BTreeSet<_>>().len() < 3;
@@ -91,12 +94,12 @@ pub fn has_token(text: &str) -> bool {
     })
 }
 
-/// Returns whether the part of a URL between `://` and the last `@` is a secret. Some indexes take
-/// a token in place of the user name.
+/// Returns whether the part of a URL between `://` and the last `@` is a secret. A long user name
+/// counts too, because some package indexes accept a token there.
 fn is_secret_login(scheme: &str, login: &str) -> bool {
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     if !password.is_empty() {
-        return !is_reference(password);
+        return !is_variable_or_placeholder(password);
     }
     scheme.starts_with("http") && user.len() >= MIN_KEY_BYTES && !user.contains(['@', '$'])
 }
@@ -109,12 +112,12 @@ pub fn redacted(text: &str) -> String {
 
 /// Returns whether a variable's name or value shows that it holds a credential.
 pub fn is_secret_variable(name: &str, value: &str) -> bool {
-    is_named_secret(name, value) || find_in_text(value).is_some()
+    is_secret_by_name(name, value) || find_in_text(value).is_some()
 }
 
 /// Returns whether a variable's name suggests a secret and its value could be one.
-fn is_named_secret(name: &str, value: &str) -> bool {
-    let is_switch = [
+fn is_secret_by_name(name: &str, value: &str) -> bool {
+    let is_on_off_value = [
         "", "0", "1", "true", "false", "yes", "no", "on", "off", "none",
     ]
     .contains(&value.to_lowercase().as_str());
@@ -128,12 +131,16 @@ fn is_named_secret(name: &str, value: &str) -> bool {
         return false;
     }
     // An AWS secret key is base64, and so may start with a slash.
-    if is_switch || is_reference(value) || (is_path && !name.ends_with("SECRET_ACCESS_KEY")) {
+    if is_on_off_value
+        || is_variable_or_placeholder(value)
+        || (is_path && !name.ends_with("SECRET_ACCESS_KEY"))
+    {
         return false;
     }
     let name = name.to_uppercase();
     let words: Vec<_> = name.split(['_', '-', '.']).collect();
     match words.as_slice() {
+        // A small number, as in `NUM_TOKEN=512`, is a count.
         [.., before, "TOKEN"] => !TOKENIZER_WORDS.contains(before) && value.parse::<u16>().is_err(),
         [.., "API" | "ACCESS" | "SECRET" | "PRIVATE", "KEY"] => true,
         [others @ .., "KEY"] => {
@@ -159,7 +166,7 @@ fn is_named_secret(name: &str, value: &str) -> bool {
 }
 
 /// Returns whether the text refers to a value from elsewhere, as `$TOKEN` and `<token>` do.
-fn is_reference(value: &str) -> bool {
+fn is_variable_or_placeholder(value: &str) -> bool {
     value.starts_with(['$', '`', '<', '{', '[', '%', '\\'])
 }
 

@@ -26,10 +26,11 @@ impl DebVersion {
 }
 
 /// Compares one part of two versions, alternating between runs of non-digits and runs of digits.
-fn compare(mut a: &str, mut b: &str) -> Ordering {
-    fn run<'a>(text: &mut &'a str, digits: bool) -> &'a str {
+fn compare_part(mut left: &str, mut right: &str) -> Ordering {
+    /// Removes and returns the leading digits of `text`, or else its leading non-digits.
+    fn take_run<'a>(text: &mut &'a str, wants_digits: bool) -> &'a str {
         let (run, rest) = text.split_at(
-            text.find(|c: char| c.is_ascii_digit() != digits)
+            text.find(|c: char| c.is_ascii_digit() != wants_digits)
                 .unwrap_or(text.len()),
         );
         *text = rest;
@@ -44,11 +45,13 @@ fn compare(mut a: &str, mut b: &str) -> Ordering {
         };
         run.bytes().map(weight).chain([0])
     }
-    while !a.is_empty() || !b.is_empty() {
-        let by_text = weights(run(&mut a, false)).cmp(weights(run(&mut b, false)));
-        let digits_a = run(&mut a, true).trim_start_matches('0');
-        let digits_b = run(&mut b, true).trim_start_matches('0');
-        let order = by_text.then((digits_a.len(), digits_a).cmp(&(digits_b.len(), digits_b)));
+    while !left.is_empty() || !right.is_empty() {
+        let by_text = weights(take_run(&mut left, false)).cmp(weights(take_run(&mut right, false)));
+        let left_digits = take_run(&mut left, true).trim_start_matches('0');
+        let right_digits = take_run(&mut right, true).trim_start_matches('0');
+        // Numbers may overflow any integer type, so compare their lengths and then their digits.
+        let order =
+            by_text.then((left_digits.len(), left_digits).cmp(&(right_digits.len(), right_digits)));
         if order.is_ne() {
             return order;
         }
@@ -62,7 +65,7 @@ impl Ord for DebVersion {
             .parts()
             .into_iter()
             .zip(other.parts())
-            .map(|(a, b)| compare(a, b));
+            .map(|(left, right)| compare_part(left, right));
         orders.fold(Ordering::Equal, Ordering::then)
     }
 }

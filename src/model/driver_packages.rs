@@ -3,8 +3,8 @@
 //! The driver belongs to the host. A second copy in an image clashes with the one that is mounted
 //! into the container.
 
-/// The control file of an empty package that satisfies the dependencies of the distros' CUDA
-/// toolkits on the driver libraries.
+/// The lines of the Debian control file for an empty package. Ubuntu's and Debian's CUDA toolkit
+/// packages depend on the driver's libraries, and the empty package satisfies that dependency.
 pub const PLACEHOLDER_CONTROL: [&str; 6] = [
     "Package: cudabox-host-driver",
     "Version: 1",
@@ -17,7 +17,7 @@ pub const PLACEHOLDER_CONTROL: [&str; 6] = [
 
 /// Returns whether the apt package is part of the driver.
 pub fn is_driver(name: &str) -> bool {
-    const PREFIXES: [&str; 22] = [
+    const DRIVER_PREFIXES: [&str; 22] = [
         "cuda-drivers",
         "libcuda1",
         "libcudadebugger",
@@ -41,7 +41,8 @@ pub fn is_driver(name: &str) -> bool {
         "nvidia-vulkan",
         "xserver-xorg-video-nvidia",
     ];
-    const NOT_DRIVERS: [&str; 6] = [
+    // These packages start with one of the prefixes above, but are not part of the driver.
+    const EXEMPT_PREFIXES: [&str; 6] = [
         "libnvidia-ml-dev",
         "libnvidia-container",
         "libnvidia-egl-",
@@ -49,23 +50,29 @@ pub fn is_driver(name: &str) -> bool {
         "nvidia-opencl-dev",
         "nvidia-openjdk",
     ];
-    if NOT_DRIVERS.iter().any(|prefix| name.starts_with(prefix)) {
+    if EXEMPT_PREFIXES
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+    {
         return false;
     }
-    let packaged_by_branch = name.starts_with("nvidia-tesla") || name.starts_with("nvidia-legacy");
-    packaged_by_branch
+    let is_tesla_or_legacy_driver =
+        name.starts_with("nvidia-tesla") || name.starts_with("nvidia-legacy");
+    is_tesla_or_legacy_driver
         || name == "nvidia-smi"
         || name.contains("modules-nvidia")
-        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || DRIVER_PREFIXES
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
 }
 
 /// Returns whether the apt package is part of the driver or depends on it, as NVIDIA's `cuda`,
 /// `cuda-X-Y` and `cuda-runtime-X-Y` do.
 pub fn installs_driver(name: &str) -> bool {
-    let numbered = |rest: &str| {
+    let is_version_suffix = |rest: &str| {
         rest.trim_start_matches("-runtime")
             .chars()
             .all(|c| c == '-' || c.is_ascii_digit())
     };
-    is_driver(name) || name.strip_prefix("cuda").is_some_and(numbered)
+    is_driver(name) || name.strip_prefix("cuda").is_some_and(is_version_suffix)
 }

@@ -14,7 +14,7 @@ pub const FREE_SPACE_HINT: &str =
 /// The kind of failure. The discriminant is the exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExitClass {
-    /// The command worked and the answer is no, as when a check or a build step fails.
+    /// The command ran, but its result is negative, as when a check or a build step fails.
     Refused = 1,
     /// The arguments, the settings or an input file are invalid.
     Input = 2,
@@ -22,7 +22,8 @@ pub enum ExitClass {
     External = 3,
 }
 
-/// An error that ends a command: a finding to show, and the class of the exit code.
+/// An error that ends a command. `finding` has the message, the source position and the hint to
+/// show, and `exit_class` decides the exit code.
 #[derive(Clone, Debug)]
 pub struct Error {
     pub exit_class: ExitClass,

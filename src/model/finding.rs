@@ -19,7 +19,7 @@ pub enum Severity {
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Cause {
-    // Problems with the CUDA stack.
+    // Problems with the GPU, the driver, CUDA or the frameworks.
     AptKeyRotated,
     AptSourceConflict,
     ArchMismatch,
@@ -154,15 +154,17 @@ pub struct Finding {
     pub cause: Cause,
     pub severity: Severity,
     pub message: String,
-    /// What the user can do about it. It is empty if there is no advice.
+    /// What the user can do about the problem. It is empty if there is no advice.
     pub fix: String,
     #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
     pub span: Option<Span>,
     /// The lines of another program's output that explain the finding.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
-    /// The arguments for `--set` that apply the fix.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    /// The arguments that apply the fix when passed to `--set`, the flag that overrides a key of
+    /// the user's recipe file.
+    #[serde(rename = "set", skip_serializing_if = "Vec::is_empty")]
+    // RENAME: suggested_overrides
     pub set: Vec<String>,
 }
 

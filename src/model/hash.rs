@@ -1,4 +1,4 @@
-//! Hashes content with SHA-256, which is how the cache and the lock identify files.
+//! Hashes content with SHA-256, which is how the cache and the lock file identify files.
 
 use std::fmt;
 use std::fs::File;

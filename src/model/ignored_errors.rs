@@ -6,7 +6,8 @@ use std::panic::Location;
 
 /// Discards an error after writing it to the debug log.
 pub trait LogError<T> {
-    /// Returns the value, or logs the error and returns `None`. `action` completes "cannot ...".
+    /// Returns the value, or logs the error and returns `None`. With the action `read the file`,
+    /// the log says "cannot read the file: ...".
     fn ok_or_log(self, action: &str) -> Option<T>;
 
     /// Logs the error of a step whose failure must not stop the command, such as a cleanup.
@@ -37,8 +38,8 @@ impl<T, E: Display> LogError<T> for Result<T, E> {
 
 /// Discards an I/O error on a file that is often absent.
 pub trait LogIoError<T> {
-    /// Returns the value, or `None` after logging any error other than "not found". `action`
-    /// completes "cannot ...".
+    /// Returns the value, or `None` on any error. An error other than "not found" is logged as
+    /// "cannot {action}: ...".
     fn ok_if_exists(self, action: &str) -> Option<T>;
 }
 

@@ -32,6 +32,7 @@ impl ImageRef {
     fn split(&self) -> (&str, Option<&str>) {
         let name = self.0.split('@').next().unwrap_or_default();
         match name.rsplit_once(':') {
+            // In `localhost:5000/app` the colon starts a port, and not a tag.
             Some((repository, tag)) if !tag.contains('/') => (repository, Some(tag)),
             _ => (name, None),
         }
@@ -53,9 +54,12 @@ impl ImageRef {
 
     /// Returns the registry's host, or `None` for Docker Hub.
     pub fn registry(&self) -> Option<&str> {
-        let (first, _) = self.0.split_once('/')?;
-        ((first.contains(['.', ':']) || first == "localhost") && first != "docker.io")
-            .then_some(first)
+        let (first_component, _) = self.0.split_once('/')?;
+        // As in Docker, the first component is a host only if it has a dot or a port, or is
+        // `localhost`.
+        ((first_component.contains(['.', ':']) || first_component == "localhost")
+            && first_component != "docker.io")
+            .then_some(first_component)
     }
 }
 

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use crate::model::serde_as_text;
 
-/// The name of a stage, a secret, an index or a repository. It is safe in a path, a tag and a shell
-/// line.
+/// A short name that the user chooses, such as that of a build stage, a secret, a Python index or
+/// an apt repository. It is safe in a path, an image tag and a shell command.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ident(String);
 
@@ -67,8 +67,8 @@ impl Account {
     /// The hint for an account that does not parse.
     pub const SYNTAX_HINT: &str = "write `app`, `app:staff` or `1000:1000`";
 
-    /// Returns the user's name if the image must have an account for it, which root and numeric ids
-    /// do not need.
+    /// Returns the user's name if an account must exist for that name. Returns `None` for root and
+    /// for numeric ids, which need no new account.
     pub fn named_user(&self) -> Option<&Ident> {
         Some(&self.user)
             .filter(|user| user.as_str() != "root" && user.as_str().parse::<u32>().is_err())
@@ -99,7 +99,8 @@ impl fmt::Display for Account {
     }
 }
 
-/// A name that needs no quoting in a shell command, a Dockerfile or a path.
+/// A name that needs no quoting in a shell command, a Dockerfile or a path. Unlike an [`Ident`], it
+/// may have any length and may contain `+:~%!`, as package file names do.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SafeName(String);
 
@@ -113,6 +114,7 @@ impl SafeName {
     /// Makes `text` safe by replacing each character that is not allowed with `_`.
     pub fn sanitize(text: &str) -> Self {
         let word = text.replace(|c| !Self::allows(c), "_");
+        // Parsing fails only if the text is empty or starts with punctuation.
         word.parse().unwrap_or_else(|_| Self(format!("_{word}")))
     }
 

@@ -7,8 +7,9 @@ pub struct Pattern(Regex);
 
 /// Compiles a pattern in which `^` and `$` match at each line.
 ///
-/// `<version>` captures dotted numbers. `<is>` matches what separates a label from its value: a
-/// colon, a table's bar, a space, or the blank line under a heading of an issue form.
+/// Two shorthands are expanded. `<version>` captures dotted numbers, such as `12.9.1`. `<is>`
+/// matches the separator between a label and its value: `:`, `=`, `|`, a space, the word "is", or
+/// line breaks, as under a heading of a GitHub issue form.
 pub fn compile_pattern(source: &str) -> Pattern {
     let source = source
         .replace("<version>", r"v?(\d+\.\d+(?:\.\d+)*)")
@@ -69,32 +70,37 @@ impl Pattern {
         const MAX_LINES: usize = 3;
         const CONTEXT_BYTES: usize = 100;
         let mut lines = Vec::new();
+        // Look at more matches than lines are wanted, because several may be on one line.
         for matched in self.0.find_iter(text).take(MAX_LINES * 4) {
-            let start = text[..matched.start()]
+            let line_start = text[..matched.start()]
                 .rfind('\n')
                 .map_or(0, |offset| offset + 1);
-            let end = text[matched.end()..]
+            let line_end = text[matched.end()..]
                 .find('\n')
                 .map_or(text.len(), |offset| matched.end() + offset);
-            let from = text
+            let excerpt_start = text
                 .floor_char_boundary(matched.start().saturating_sub(CONTEXT_BYTES))
-                .max(start);
-            let to = text
+                .max(line_start);
+            let excerpt_end = text
                 .floor_char_boundary(
                     matched.end().min(matched.start() + 3 * CONTEXT_BYTES) + CONTEXT_BYTES,
                 )
-                .min(end);
+                .min(line_end);
             let dots = |is_truncated| if is_truncated { "..." } else { "" };
-            let words: Vec<_> = text[from..to].split_whitespace().collect();
+            let words: Vec<_> = text[excerpt_start..excerpt_end]
+                .split_whitespace()
+                .collect();
             let line = format!(
                 "{}{}{}",
-                dots(from > start),
+                dots(excerpt_start > line_start),
                 words.join(" "),
-                dots(to < end)
+                dots(excerpt_end < line_end)
             );
-            let same_line = lines.last().is_some_and(|(offset, _)| *offset == start);
+            let same_line = lines
+                .last()
+                .is_some_and(|(offset, _)| *offset == line_start);
             if !same_line && lines.iter().all(|(_, known)| *known != line) {
-                lines.push((start, line));
+                lines.push((line_start, line));
             }
         }
         lines

@@ -1,4 +1,5 @@
-//! Loads shell commands from `.sh` files, where shellcheck sees them.
+//! Loads shell commands from `.sh` files. The commands are kept there, and not in Rust strings, so
+//! that the shellcheck linter can check them.
 //!
 //! Such a file defines functions, and is never run. [`shell!`] takes the body of one function and
 //! replaces each `@name@` in it with a value:
@@ -33,24 +34,25 @@ macro_rules! shell {
 }
 pub(crate) use shell;
 
-/// The expanded body of a shell function.
+/// The commands of a shell function, with its placeholders replaced.
 pub struct ShellCode(Vec<String>);
 
 impl ShellCode {
+    /// Splits `body` into commands, and replaces each `@name@` with its entry in `values`.
     pub fn new(body: &str, values: &[(&str, &dyn Display)]) -> Self {
         let mut commands: Vec<String> = Vec::new();
-        let mut is_continued = false;
+        let mut continues_previous_line = false;
         for line in body
             .lines()
             .filter(|line| !line.trim_start().starts_with('#'))
         {
             let line = line.strip_prefix(INDENT).unwrap_or(line);
-            let (line, continues) = match line.strip_suffix(" \\") {
+            let (line, ends_with_backslash) = match line.strip_suffix(" \\") {
                 Some(start) => (start, true),
                 None => (line, false),
             };
             match commands.last_mut() {
-                Some(command) if is_continued => {
+                Some(command) if continues_previous_line => {
                     command.push('\n');
                     command.push_str(&substitute(
                         line.strip_prefix(INDENT).unwrap_or(line),
@@ -59,18 +61,24 @@ impl ShellCode {
                 }
                 _ => commands.push(substitute(line, values)),
             }
-            is_continued = continues;
+            continues_previous_line = ends_with_backslash;
         }
         Self(commands)
     }
 
-    /// Returns one string for each line of the function. A line that ends in a backslash is joined
-    /// to the next with a newline, which marks where a Dockerfile breaks the command.
+    /// Returns the commands, one for each line of the function, without comment lines.
+    ///
+    /// Lines that were continued with a backslash form one command. The backslash is removed and
+    /// the newline stays, so the lines `cp a \` and `b` become `"cp a\nb"`. The Dockerfile writer
+    /// puts the backslash back before each such newline.
     pub fn commands(self) -> Vec<String> {
         self.0
     }
 
     /// Returns the commands with newlines between them.
+    ///
+    /// This does not restore continuation backslashes. If the function has a continued line, do not
+    /// pass the result straight to a shell, which would end the command at that newline.
     pub fn text(self) -> String {
         self.0.join("\n")
     }
@@ -98,7 +106,8 @@ fn substitute(mut line: &str, values: &[(&str, &dyn Display)]) -> String {
     result + line
 }
 
-/// Finds a function's body at compile time, and checks that it has exactly these placeholders.
+/// Finds a function's body at compile time, and checks that the body has exactly these
+/// placeholders. `header` is the opening line, such as `"\nlink_libraries() {\n"`.
 pub const fn function_body<'a>(script: &'a str, header: &str, placeholders: &[&str]) -> &'a str {
     let start = find(script, header).expect("the script has no such function");
     let rest = script.split_at(start + header.len()).1;
@@ -106,16 +115,16 @@ pub const fn function_body<'a>(script: &'a str, header: &str, placeholders: &[&s
         .split_at(find(rest, "\n}\n").expect("the function does not end"))
         .0;
 
-    let mut filled = 0;
+    let mut placeholders_with_argument = 0;
     let mut index = 0;
     while index < placeholders.len() {
         let uses = count(body, placeholders[index]);
         assert!(uses > 0, "the function does not use one of the arguments");
-        filled += uses;
+        placeholders_with_argument += uses;
         index += 1;
     }
     assert!(
-        filled == count_placeholders(body),
+        placeholders_with_argument == count_placeholders(body),
         "the function has a placeholder with no argument"
     );
     body
@@ -151,6 +160,8 @@ const fn count(mut text: &str, needle: &str) -> usize {
 const fn count_placeholders(text: &str) -> usize {
     let text = text.as_bytes();
     let mut total = 0;
+    // `None` outside a possible placeholder. `Some(n)` after an opening `@` and `n` characters of a
+    // name.
     let mut name_length = None;
     let mut index = 0;
     while index < text.len() {
@@ -180,7 +191,7 @@ mod tests {
     }
 
     #[test]
-    fn a_function_becomes_commands_and_values_stay_text() {
+    fn continued_lines_form_one_command_and_placeholders_inside_values_are_not_expanded() {
         let code = ShellCode::new(
             second(&["@from@", "@suffix@"]),
             &[("from", &"@suffix@"), ("suffix", &1)],

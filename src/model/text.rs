@@ -26,11 +26,13 @@ pub fn escaped_json(json: &str) -> String {
     escaped
 }
 
-/// Joins items as in `a, b and c`, with `last_word` before the last one.
-pub fn join_words(items: impl IntoIterator<Item = impl ToString>, last_word: &str) -> String {
+/// Joins items as in `a, b and c`. `conjunction` is the word before the last item.
+pub fn join_words(items: impl IntoIterator<Item = impl ToString>, conjunction: &str) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_last() {
-        Some((last, rest)) if !rest.is_empty() => format!("{} {last_word} {last}", rest.join(", ")),
+        Some((last, rest)) if !rest.is_empty() => {
+            format!("{} {conjunction} {last}", rest.join(", "))
+        }
         _ => items.concat(),
     }
 }
@@ -46,25 +48,25 @@ pub fn closest_match<'a>(
     choices: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
     let typed = typed.to_lowercase();
-    let allowed = (typed.len() / 3).clamp(1, 3);
+    let max_edits = (typed.len() / 3).clamp(1, 3);
     choices
         .into_iter()
-        .filter(|choice| choice.len().abs_diff(typed.len()) <= allowed)
+        .filter(|choice| choice.len().abs_diff(typed.len()) <= max_edits)
         .map(|choice| (strsim::osa_distance(&typed, &choice.to_lowercase()), choice))
-        .filter(|(distance, _)| *distance <= allowed)
+        .filter(|(distance, _)| *distance <= max_edits)
         .min()
         .map(|(_, choice)| choice)
 }
 
 /// Returns the last lines of a program's output, which is where it says why it failed.
 pub fn last_lines(output: &str) -> Vec<String> {
-    const KEPT: usize = 20;
+    const KEPT_LINES: usize = 20;
     let lines: Vec<_> = output
         .split(['\n', '\r'])
         .map(str::trim_end)
         .filter(|line| !line.is_empty())
         .collect();
-    lines[lines.len().saturating_sub(KEPT)..]
+    lines[lines.len().saturating_sub(KEPT_LINES)..]
         .iter()
         .map(|line| strip_control_codes(line).chars().take(500).collect())
         .collect()

@@ -11,11 +11,12 @@ pub const PYTHON_DOWNLOADS: &str =
     "https://github.com/astral-sh/python-build-standalone/releases/download";
 pub const SAMPLES_DOWNLOADS: &str = "https://github.com/NVIDIA/cuda-samples/archive/refs/tags";
 
-/// The prefix of the index names that refer to PyTorch's own indexes.
+/// The prefix of the index names that refer to PyTorch's own indexes. A "role" is the name by which
+/// the user's recipe file refers to a Python package index.
 pub const TORCH_ROLE_PREFIX: &str = "pytorch-";
 
-/// Returns the folder of PyTorch's index for a role such as `pytorch-cu128`. Such a role needs no
-/// setting.
+/// Returns the folder of PyTorch's index, such as `cu128` for the role `pytorch-cu128`. The user
+/// need not configure a URL for such a role.
 pub fn torch_variant_of(role: &Ident) -> Option<&str> {
     role.as_str()
         .strip_prefix(TORCH_ROLE_PREFIX)

@@ -8,9 +8,9 @@ use url::Url;
 
 use super::LogError;
 
-/// The characters to escape in a path. They include `+`, which S3, behind several mirrors, reads as
-/// a space.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b'+').add(b'?').add(b'#').add(b'\\');
+/// The characters to escape in a path. `+` is included because several mirrors are served by Amazon
+/// S3, which reads `+` as a space.
+const ESCAPED_IN_PATH: &AsciiSet = &CONTROLS.add(b'%').add(b'+').add(b'?').add(b'#').add(b'\\');
 
 /// An HTTP or HTTPS URL whose `Display` and `Debug` leave out the user, the password and the query.
 #[derive(Clone, PartialEq, Eq)]
@@ -24,8 +24,11 @@ impl RedactedUrl {
 
     /// Returns the URL of `path` below this one. `path` is plain text, and is percent-encoded here.
     pub fn join(&self, path: &str) -> Self {
-        let below = utf8_percent_encode(path.trim_start_matches("./"), ESCAPED);
-        self.with_path(&format!("{}/{below}", self.0.path().trim_end_matches('/')))
+        let encoded_path = utf8_percent_encode(path.trim_start_matches("./"), ESCAPED_IN_PATH);
+        self.with_path(&format!(
+            "{}/{encoded_path}",
+            self.0.path().trim_end_matches('/')
+        ))
     }
 
     /// Returns this URL with `suffix` appended to its last path segment.
@@ -77,7 +80,8 @@ impl RedactedUrl {
 }
 
 impl FromStr for RedactedUrl {
-    /// The end of a sentence about the URL. It does not quote the text, which may hold a password.
+    /// A phrase such as "is not http or https", to which the caller adds a subject. The phrase does
+    /// not quote the URL, which may contain a password.
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -111,7 +115,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_are_not_shown_and_paths_stay_text() {
+    fn credentials_are_not_printed_and_joined_paths_are_percent_encoded() {
         let file = RedactedUrl::from_trusted("https://me:hunter2@mirror.test/apt/?token=t")
             .join("./g++_1%3a2#?.deb");
         assert_eq!(

@@ -39,18 +39,20 @@ kinds! {
     GccVersion = GccKind("gcc", "12", 1);
 }
 
-/// The limit for each part of a version. No release exceeds it, and the rules can multiply it
-/// without overflow.
+/// The limit for each part of a version. No release exceeds the limit, and arithmetic on a part
+/// this small cannot overflow.
 const MAX_PART: u32 = 99_999;
 
 /// A full version or a prefix of one. For example, `12.9` is a prefix of `12.9.1`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version<K: VersionKind> {
-    /// The parts, stored inline because the rules copy and compare thousands of versions.
+    /// The parts, stored inline because compatibility checks copy and compare thousands of
+    /// versions.
     numbers: [u32; 4],
-    count: usize,
+    /// How many entries of `numbers` are in use.
+    part_count: usize,
     /// The number of leading zeros in each part, as in the driver version `535.183.01`.
-    zeros: [u8; 4],
+    leading_zeros: [u8; 4],
     kind: PhantomData<K>,
 }
 
@@ -59,13 +61,13 @@ serde_as_text!(Version<K: VersionKind>);
 impl<K: VersionKind> Version<K> {
     /// Creates a version from the first four of `parts`.
     pub fn new(parts: &[u32]) -> Self {
-        let count = parts.len().min(4);
+        let part_count = parts.len().min(4);
         let mut numbers = [0; 4];
-        numbers[..count].copy_from_slice(&parts[..count]);
+        numbers[..part_count].copy_from_slice(&parts[..part_count]);
         Self {
             numbers,
-            count,
-            zeros: [0; 4],
+            part_count,
+            leading_zeros: [0; 4],
             kind: PhantomData,
         }
     }
@@ -84,7 +86,7 @@ impl<K: VersionKind> Version<K> {
     }
 
     pub fn parts(&self) -> &[u32] {
-        &self.numbers[..self.count]
+        &self.numbers[..self.part_count]
     }
 
     pub fn major(&self) -> u32 {
@@ -97,7 +99,7 @@ impl<K: VersionKind> Version<K> {
 
     /// Returns the first `parts` parts of the version.
     pub fn truncated(&self, parts: usize) -> Self {
-        Self::new(&self.numbers[..parts.min(self.count)])
+        Self::new(&self.numbers[..parts.min(self.part_count)])
     }
 
     /// Returns the major and minor version.
@@ -114,7 +116,7 @@ impl<K: VersionKind> Version<K> {
     /// is not below `580.65.06`.
     pub fn is_below(&self, other: &Self) -> bool {
         let mut index = 0;
-        while index < self.count && index < other.count {
+        while index < self.part_count && index < other.part_count {
             if self.numbers[index] != other.numbers[index] {
                 return self.numbers[index] < other.numbers[index];
             }
@@ -154,8 +156,8 @@ impl<K: VersionKind> FromStr for Version<K> {
             ));
         }
         let mut version = Self::new(&parts);
-        for (zeros, part) in version.zeros.iter_mut().zip(text.split('.')) {
-            *zeros = (part.len() - part.trim_start_matches('0').len().max(1)).min(9) as u8;
+        for (leading_zeros, part) in version.leading_zeros.iter_mut().zip(text.split('.')) {
+            *leading_zeros = (part.len() - part.trim_start_matches('0').len().max(1)).min(9) as u8;
         }
         Ok(version)
     }
@@ -163,16 +165,16 @@ impl<K: VersionKind> FromStr for Version<K> {
 
 impl<K: VersionKind> fmt::Display for Version<K> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for index in 0..self.count {
+        for index in 0..self.part_count {
             let dot = if index == 0 { "" } else { "." };
-            let zeros = &"000000000"[..self.zeros[index].into()];
-            write!(f, "{dot}{zeros}{}", self.numbers[index])?;
+            let leading_zeros = &"000000000"[..self.leading_zeros[index].into()];
+            write!(f, "{dot}{leading_zeros}{}", self.numbers[index])?;
         }
         Ok(())
     }
 }
 
-/// The version that a recipe asks for.
+/// The version that the user asks for, such as `12.9` or `latest`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum VersionReq<K: VersionKind> {
     /// Any version, preferably the newest. It is written `latest` or `auto`.
@@ -204,10 +206,12 @@ impl<K: VersionKind> FromStr for VersionReq<K> {
         if ["latest", "auto"].contains(&lower.as_str()) {
             return Ok(Self::Newest);
         }
+        // Accept `v12`, `12.x` and `12.*`.
         let bare = lower
             .trim_start_matches('v')
             .trim_end_matches(".x")
             .trim_end_matches(".*");
+        // On failure, parse the original text so that the error quotes what the user wrote.
         let version: Version<K> = bare.parse().or_else(|_| text.parse())?;
         Ok(Self::Prefix(Version::new(version.parts())))
     }
@@ -227,7 +231,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn versions_are_numbers_not_decimals() {
+    fn parts_are_compared_as_whole_numbers() {
         let python = |text: &str| text.parse::<PythonVersion>().unwrap();
         assert!(python("3.9") < python("3.10"));
         assert!(!python("3.1").is_prefix_of(&python("3.10")));
@@ -235,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn a_branch_is_not_below_its_own_releases() {
+    fn a_driver_branch_is_not_older_than_its_releases() {
         let driver = |text: &str| text.parse::<DriverVersion>().unwrap();
         assert!(!driver("580").is_below(&driver("580.65.06")));
         assert!(driver("580.64").is_below(&driver("580.65.06")));

@@ -1,5 +1,8 @@
 //! Lists, checks and removes cudabox's files in the cache folder. Other programs' files there are
 //! left alone.
+//!
+//! The store is the subfolder that contains downloads and layers, each named after its SHA-256
+//! hash.
 
 use std::fs::{self, DirEntry};
 use std::io;
@@ -23,7 +26,7 @@ const STORE_FOLDERS: [(&str, CacheCategory); 6] = [
     ("partial", CacheCategory::Unfinished),
     ("unfinished", CacheCategory::Unfinished),
 ];
-/// The folders of indexes that lie next to the store.
+/// The folders next to the store that contain parsed package indexes and signing keys.
 const INDEX_FOLDERS: [&str; 2] = ["catalogs-v1", "keys-v1"];
 
 /// Lists everything that cudabox has put in the cache folder.
@@ -59,6 +62,7 @@ fn is_lockfile(entry: &DirEntry) -> bool {
         .is_some_and(|extension| extension == "lock")
 }
 
+/// Returns whether the entry is a copy of uv, the Python package manager, that cudabox unpacked.
 fn is_uv_install(entry: &DirEntry) -> bool {
     let name = entry.file_name().to_string_lossy().into_owned();
     name.starts_with("uv-") && entry.path().join(name + ".dist-info").is_dir()
@@ -107,8 +111,8 @@ pub(super) fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// Hashes every cached file and removes those that do not match their names. Returns the number of
-/// files checked and the names of the damaged ones.
+/// Hashes every cached file, and removes each one whose content does not match the hash in its
+/// name. Returns the number of files checked and the hashes of the damaged ones.
 pub async fn remove_damaged_files(store: &Store) -> Result<(usize, Vec<Sha256>)> {
     let names = folder_entries(&store.root().join("sha256"))
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());

@@ -1,7 +1,8 @@
 //! Lists and removes the images that were built with this cache.
 //!
-//! They are found by their records. A label would not do, because pulled images and images built
-//! `FROM` them have it too.
+//! cudabox writes a record file in the cache for each image that it tags, and finds the images
+//! through those files. A Docker label would not do, because pulled images and images built `FROM`
+//! a labelled image have the label too.
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
@@ -20,9 +21,9 @@ use crate::model::{ImageRef, LogError, Result};
 #[derive(Debug)]
 pub(super) struct RecordedImage {
     id: ImageId,
-    /// The tags that cudabox gave it and that still point to it.
+    /// The tags that cudabox gave the image and that still point to it.
     tags: Vec<ImageRef>,
-    /// The files that record it.
+    /// The image's record files.
     record_paths: Vec<PathBuf>,
     /// Whether one of `tags` was given with `--tag`.
     is_named_by_user: bool,
@@ -80,14 +81,16 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
             .await?
             .is_some_and(|tagged| tagged.id == image.id)
             .then_some(tag);
+        // Older records lack this field. For those, any tag that is not one of cudabox's internal
+        // images counts as the user's.
         let is_named_by_user = tag
             .as_ref()
             .is_some_and(|tag| record.is_named_by_user.unwrap_or(!is_helper(tag)));
-        let earlier = items.iter_mut().find_map(|item| match &mut item.location {
+        let already_listed = items.iter_mut().find_map(|item| match &mut item.location {
             CacheLocation::Docker(recorded) if recorded.id == image.id => Some(recorded),
             _ => None,
         });
-        match earlier {
+        match already_listed {
             Some(recorded) => {
                 recorded.tags.extend(tag);
                 recorded.record_paths.push(path);
@@ -121,8 +124,8 @@ impl RecordedImage {
 
     /// Returns whether a prune must keep this image. An image that the user named with `--tag` is
     /// removed only if `everything` is set.
-    pub async fn must_keep(&self, context: &Context, everything: bool) -> Result<bool> {
-        if self.is_named_by_user && !everything {
+    pub async fn must_keep(&self, context: &Context, prune_all: bool) -> Result<bool> {
+        if self.is_named_by_user && !prune_all {
             debug!(image = self.name(), "keeping an image that the user tagged");
             return Ok(true);
         }

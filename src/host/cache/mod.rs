@@ -47,10 +47,12 @@ enum CacheLocation {
     Docker(images::RecordedImage),
 }
 
-/// The age and the total size that a prune reduces the cache to.
+/// The limits that `cache prune` applies. `None` means no limit.
 #[derive(Default)]
 pub struct PruneLimits {
+    /// Items that were last used before this time are removed.
     pub used_since: Option<SystemTime>,
+    /// The total size to keep. Zero removes every item, even an empty one.
     pub bytes: Option<u64>,
 }
 
@@ -103,10 +105,11 @@ impl CacheItem {
         }
     }
 
-    /// Returns whether the item is an image that a prune must keep.
-    pub async fn must_keep(&self, context: &Context, everything: bool) -> Result<bool> {
+    /// Returns whether the item is an image that a prune must keep. `prune_all` is the `--all`
+    /// flag, which also removes images that the user tagged.
+    pub async fn must_keep(&self, context: &Context, prune_all: bool) -> Result<bool> {
         if let CacheLocation::Docker(image) = &self.location {
-            image.must_keep(context, everything).await
+            image.must_keep(context, prune_all).await
         } else {
             Ok(false)
         }

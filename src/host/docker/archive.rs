@@ -100,7 +100,7 @@ impl Engine {
             .any(|word| word.starts_with("io.containerd.snapshotter"))
     }
 
-    /// Removes an image that has lost its tag, unless something else needs it.
+    /// Removes an image by its id, unless a container or another image still needs it.
     pub async fn remove_untagged(&self, image: &ImageId) {
         self.untag(&ImageRef::new_unchecked(&image.0)).await;
     }

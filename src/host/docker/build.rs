@@ -41,7 +41,8 @@ impl Engine {
         write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static,
     ) -> Result<DockerImage> {
         let network = self.network_mode(request.network).await;
-        let session = Sha256::of(format!(
+        // BuildKit needs an id that is unique to this build.
+        let session_id = Sha256::of(format!(
             "{} {} {}",
             std::process::id(),
             jiff::Timestamp::now(),
@@ -53,14 +54,14 @@ impl Engine {
             .buildargs(&request.arguments)
             .networkmode(network)
             .version(BuilderVersion::BuilderBuildKit)
-            .session(&session.short());
+            .session(&session_id.short());
         let spinner = terminal.spinner("sending files to Docker");
         let mut progress = BuildKitProgress {
             terminal,
             title: request.title,
             spinner,
             steps: HashMap::new(),
-            failed: None,
+            first_failure: None,
         };
         let build = upload(write, async |body| {
             let mut events = self.docker.build_image(
@@ -99,7 +100,7 @@ impl Engine {
 #[derive(Default)]
 struct BuildKitStep {
     name: String,
-    announced: bool,
+    is_start_reported: bool,
     output: OutputTail,
 }
 
@@ -111,16 +112,17 @@ struct BuildKitProgress<'a> {
     /// The steps, by BuildKit's digest.
     steps: HashMap<String, BuildKitStep>,
     /// The digest of the first step that failed, and its exit status.
-    failed: Option<(String, String)>,
+    first_failure: Option<(String, String)>,
 }
 
 impl BuildKitProgress<'_> {
+    /// Records a status update. BuildKit calls a build step a vertex.
     fn update(&mut self, status: StatusResponse) {
         for vertex in status.vertexes {
             let step = self.steps.entry(vertex.digest.clone()).or_default();
             step.name = vertex.name;
-            if vertex.started.is_some() && !vertex.cached && !step.announced {
-                step.announced = true;
+            if vertex.started.is_some() && !vertex.cached && !step.is_start_reported {
+                step.is_start_reported = true;
                 match (self.title)(&step.name) {
                     Some(title) => {
                         self.terminal.status("Building", &title);
@@ -133,7 +135,7 @@ impl BuildKitProgress<'_> {
                 }
             }
             if let Some((_, status)) = vertex.error.rsplit_once("exit code: ") {
-                self.failed
+                self.first_failure
                     .get_or_insert((vertex.digest, status.to_owned()));
             }
         }
@@ -149,7 +151,7 @@ impl BuildKitProgress<'_> {
 
     /// Returns the error for the failed step, if a step has failed.
     fn failure(&self) -> Option<Error> {
-        let (digest, status) = self.failed.as_ref()?;
+        let (digest, status) = self.first_failure.as_ref()?;
         let step = self.steps.get(digest)?;
         let command = step
             .name

@@ -1,5 +1,5 @@
-//! Runs the commands that build a layer. They run as root, and their output is streamed because it
-//! may be gigabytes.
+//! Runs the commands that build an image layer, in a container that stays alive between them. The
+//! commands run as root, and their output is streamed because it may be gigabytes.
 
 use std::io::{self, Read};
 
@@ -11,7 +11,7 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::container::ContainerStdin;
-use super::sandbox::SHARED_MEMORY;
+use super::sandbox::SHARED_MEMORY_BYTES;
 use super::upload::upload;
 use super::{Container, Engine, ImageId, NetworkAccess, OutputChunk, Sandbox, TarWriter};
 use crate::host::store::run_blocking;
@@ -33,8 +33,8 @@ pub struct ExecOptions {
 }
 
 impl ExecOptions {
-    fn exec(&self, words: &[&str]) -> ExecConfig {
-        let cmd = Some(words.iter().map(ToString::to_string).collect());
+    fn exec_config(&self, command: &[&str]) -> ExecConfig {
+        let cmd = Some(command.iter().map(ToString::to_string).collect());
         ExecConfig {
             cmd,
             env: Some(self.env.clone()),
@@ -56,7 +56,7 @@ impl Engine {
         let network_mode = self.network_mode(network).await;
         let host = HostConfig {
             network_mode: Some(network_mode.into()),
-            shm_size: Some(SHARED_MEMORY),
+            shm_size: Some(SHARED_MEMORY_BYTES),
             ..Default::default()
         };
         let body = ContainerCreateBody {
@@ -77,8 +77,8 @@ impl Engine {
 }
 
 impl<'a> BuildContainer<'a> {
-    /// Stops the container. Docker then takes seconds to remove it, and dropping the result waits
-    /// for that.
+    /// Stops the container by closing its stdin. Docker then takes seconds to remove the container,
+    /// and dropping the returned value waits for the removal.
     pub fn begin_removal(self) -> Container<'a> {
         self.sandbox.container
     }
@@ -116,32 +116,42 @@ impl<'a> BuildContainer<'a> {
         mut print: impl FnMut(&[u8]),
     ) -> Result<i64> {
         const MAX_LINE_BYTES: usize = 1 << 20;
-        let options = if exec_options.is_strict { "-ec" } else { "-c" };
+        let shell_flags = if exec_options.is_strict { "-ec" } else { "-c" };
         let wrapper = shell!("commands.sh", run_build_script).text();
-        let words = ["/bin/sh", "-c", &wrapper, script, options];
-        let (id, _stdin, mut output) = self.sandbox.start_exec(exec_options.exec(&words)).await?;
+        let command = ["/bin/sh", "-c", &wrapper, script, shell_flags];
+        let (id, _stdin, mut output) = self
+            .sandbox
+            .start_exec(exec_options.exec_config(&command))
+            .await?;
         let mut pending = Vec::new();
         while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) =
             output.next().await
         {
             pending.extend(&bytes);
             // Print up to the last line ending, and keep the rest for the next chunk.
-            let rest = bytes.iter().rev().position(|byte| b"\r\n".contains(byte));
-            if let Some(rest) = rest.or((pending.len() > MAX_LINE_BYTES).then_some(0)) {
-                print(pending.drain(..pending.len() - rest).as_slice());
+            let unfinished_line_length = bytes.iter().rev().position(|byte| b"\r\n".contains(byte));
+            if let Some(unfinished_line_length) =
+                unfinished_line_length.or((pending.len() > MAX_LINE_BYTES).then_some(0))
+            {
+                print(
+                    pending
+                        .drain(..pending.len() - unfinished_line_length)
+                        .as_slice(),
+                );
             }
         }
         print(&pending);
         self.sandbox.status(&id).await
     }
 
-    /// Starts an interactive shell. It gets a TTY if `size` gives the columns and rows of one.
+    /// Starts an interactive shell. `size` is the columns and rows of its TTY, or `None` for no
+    /// TTY.
     pub async fn shell(
         &self,
         exec_options: &ExecOptions,
         size: Option<(u16, u16)>,
     ) -> Result<(ContainerStdin, BoxStream<'static, OutputChunk>)> {
-        let shell = exec_options.exec(&[
+        let shell = exec_options.exec_config(&[
             "/bin/sh",
             "-c",
             &shell!("commands.sh", exec_build_shell).text(),
@@ -194,13 +204,13 @@ impl<'a> BuildContainer<'a> {
         let mut reader = SyncIoBridge::new(StreamReader::new(receiver));
         let relay = async move {
             let mut stderr = OutputTail::default();
-            let mut is_reading = true;
+            let mut is_reader_open = true;
             while let Some(chunk) = output.next().await {
                 match chunk {
                     // The reader may stop early. The rest of the output must still be drained.
                     OutputChunk::Stdout(bytes) => {
-                        if is_reading {
-                            is_reading = sender.send(Ok(bytes)).await.is_ok();
+                        if is_reader_open {
+                            is_reader_open = sender.send(Ok(bytes)).await.is_ok();
                         }
                     }
                     OutputChunk::Stderr(bytes) => stderr.push(&bytes),

@@ -27,8 +27,8 @@ use crate::model::{Cause, Error, LogError, Result};
 
 /// How long to wait for Docker to remove a container.
 pub(super) const REMOVAL_TIMEOUT: Duration = Duration::from_secs(20);
-/// The keys that detach from a container. Docker's default starts with Ctrl-P, which shells use for
-/// their history.
+/// The keys that detach from a container, chosen to be hard to type by accident. Docker's default
+/// starts with Ctrl-P, which shells use for their history.
 const DETACH_KEYS: &str = "ctrl-@,ctrl-^,ctrl-_";
 
 /// The stdin of a container, or of a command in one.
@@ -54,7 +54,7 @@ pub struct Container<'a> {
     pub(super) engine: &'a Engine,
     pub(super) id: String,
     /// The paths at which the user's own files are mounted.
-    pub(super) mounted: Vec<String>,
+    pub(super) user_mount_paths: Vec<String>,
     is_auto_removed: bool,
     _removal: RemovalGuard,
 }
@@ -73,8 +73,8 @@ impl Engine {
 }
 
 impl<'a> Container<'a> {
-    /// Creates a container whose stdin is tied to this process's connection, so that it sees the
-    /// end of its input however this process ends.
+    /// Creates a container whose stdin is tied to this process's connection to Docker. However this
+    /// process ends, the container's stdin then closes.
     pub(super) async fn create(engine: &'a Engine, mut body: ContainerCreateBody) -> Result<Self> {
         body.open_stdin = Some(true);
         body.stdin_once = Some(true);
@@ -93,7 +93,8 @@ impl<'a> Container<'a> {
             config: None,
         });
 
-        // Create it in a separate task, so that it is still removed if Ctrl-C interrupts this one.
+        // Create the container in a separate task. If Ctrl-C cancels the caller, that task still
+        // learns the id, so the container can be removed.
         let docker = engine.docker.clone();
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let creation = tokio::spawn(async move {
@@ -117,7 +118,7 @@ impl<'a> Container<'a> {
         Ok(Self {
             engine,
             id,
-            mounted: Vec::new(),
+            user_mount_paths: Vec::new(),
             is_auto_removed,
             _removal: removal,
         })
@@ -212,7 +213,7 @@ impl<'a> Container<'a> {
             };
             // Docker would write through the mount and change the user's own file.
             if self
-                .mounted
+                .user_mount_paths
                 .iter()
                 .any(|mount| Path::new(path).starts_with(mount))
             {
@@ -285,8 +286,8 @@ impl<'a> Container<'a> {
     }
 }
 
-/// Converts Docker's output stream. The result ends if the connection breaks, and asking for the
-/// exit status then reports why.
+/// Converts Docker's output stream. The returned stream simply ends if the connection breaks. The
+/// error surfaces when the caller asks for the exit status.
 pub(super) fn output_chunks(
     output: impl Stream<Item = Result<LogOutput, ApiError>>,
 ) -> impl Stream<Item = OutputChunk> {
@@ -349,6 +350,7 @@ pub(super) async fn remove(docker: &Docker, id: &str) {
 /// Removes a container when it is dropped, even one that is still being created.
 struct RemovalGuard {
     docker: Docker,
+    /// The task that creates the container. It returns the container's id, or `None` if it failed.
     creation: JoinHandle<Option<String>>,
 }
 

@@ -14,7 +14,7 @@ use crate::model::LogIoError;
 const CONTROL_NODES: [&str; 3] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"];
 /// The name prefixes of the driver libraries for compute, debugging and video. Graphics would need
 /// more than mounted files.
-const LIBRARIES: [&str; 12] = [
+const LIBRARY_PREFIXES: [&str; 12] = [
     "libcuda.so",
     "libcudadebugger.so",
     "libnvcuvid.so",
@@ -34,7 +34,8 @@ const LIBRARIES: [&str; 12] = [
 pub(super) struct HostDriver {
     /// The paths of the device nodes.
     pub nodes: Vec<String>,
-    /// The files to mount, from their path in the container to their path on this machine.
+    /// The files to mount. Each key is a path in the container, and its value is the path on this
+    /// machine.
     pub files: BTreeMap<String, PathBuf>,
 }
 
@@ -42,23 +43,23 @@ impl HostDriver {
     /// Finds the driver for these GPUs. The error says what is missing.
     pub fn find(gpus: &GpuSelection) -> Result<Self, String> {
         let nodes = nodes(Path::new("/dev"), gpus)?;
-        let module = fs::read_to_string("/sys/module/nvidia/version")
+        let module_version = fs::read_to_string("/sys/module/nvidia/version")
             .ok_if_exists("read the NVIDIA module's version")
             .unwrap_or_default();
-        let mut files = libraries(&library_folders(), module.trim())?;
-        let mut programs = folders_in("PATH")
+        let mut files = libraries(&library_folders(), module_version.trim())?;
+        let mut programs = folders_in_variable("PATH")
             .into_iter()
             .chain(["/usr/local/nvidia/bin".into()]);
-        let smi = programs.find_map(|folder| folder.join("nvidia-smi").canonicalize().ok());
-        if let Some(smi) = smi {
-            files.insert("/usr/bin/nvidia-smi".into(), smi);
+        let nvidia_smi = programs.find_map(|folder| folder.join("nvidia-smi").canonicalize().ok());
+        if let Some(nvidia_smi) = nvidia_smi {
+            files.insert("/usr/bin/nvidia-smi".into(), nvidia_smi);
         }
         debug!(?nodes, files = files.len(), "found the NVIDIA driver");
         Ok(Self { nodes, files })
     }
 }
 
-fn folders_in(variable: &str) -> Vec<PathBuf> {
+fn folders_in_variable(variable: &str) -> Vec<PathBuf> {
     env::split_paths(&env::var_os(variable).unwrap_or_default()).collect()
 }
 
@@ -93,39 +94,40 @@ fn library_folders() -> Vec<PathBuf> {
     system
         .into_iter()
         .chain(cached.chain(well_known).map(PathBuf::from))
-        .chain(folders_in("LD_LIBRARY_PATH"))
+        .chain(folders_in_variable("LD_LIBRARY_PATH"))
         .collect()
 }
 
 /// Returns the control nodes in `dev` and the nodes of the chosen GPUs.
 fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
-    let mut minors: Vec<u32> = names_in(dev)
+    let mut device_numbers: Vec<u32> = names_in(dev)
         .filter_map(|name| name.strip_prefix("nvidia")?.parse().ok())
         .collect();
-    minors.sort_unstable();
-    if minors.is_empty() {
+    device_numbers.sort_unstable();
+    if device_numbers.is_empty() {
         return Err("this machine has no NVIDIA device in /dev".into());
     }
-    let minor_of = |id: &str| {
+    // GPU 0 is the lowest node that exists, which may be `/dev/nvidia3`.
+    let device_number_of = |id: &str| {
         let minor = id
             .parse()
             .ok()
-            .and_then(|index: usize| minors.get(index).copied());
+            .and_then(|index: usize| device_numbers.get(index).copied());
         minor.ok_or_else(|| {
             format!(
                 "there is no GPU {id}: this machine's are numbered 0 to {}",
-                minors.len() - 1
+                device_numbers.len() - 1
             )
         })
     };
     let chosen: Vec<u32> = match gpus {
-        GpuSelection::All => minors.clone(),
+        GpuSelection::All => device_numbers.clone(),
         GpuSelection::Count(count) => (0..*count)
-            .map(|index| minor_of(&index.to_string()))
+            .map(|index| device_number_of(&index.to_string()))
             .collect::<Result<_, _>>()?,
         GpuSelection::Chosen(ids) => ids
             .iter()
-            .map(|id| minor_of(id))
+            .map(|id| device_number_of(id))
             .collect::<Result<_, _>>()?,
     };
     let control = CONTROL_NODES
@@ -140,9 +142,14 @@ fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
     Ok(all.map(|node| node.display().to_string()).collect())
 }
 
-/// Returns the libraries next to the libcuda that matches the kernel `module`'s version. If none
-/// matches, it uses the first libcuda that is not a stub or a compatibility library.
-fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathBuf>, String> {
+/// Returns the driver libraries to mount, keyed by their path in the container.
+///
+/// They come from the folder whose libcuda has the same version as the loaded kernel module. If no
+/// version matches, the first libcuda that is not a stub or a compatibility library is used.
+fn libraries(
+    folders: &[PathBuf],
+    module_version: &str,
+) -> Result<BTreeMap<String, PathBuf>, String> {
     let is_driver = |file: &Path| {
         !file
             .iter()
@@ -153,7 +160,7 @@ fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathB
         .filter_map(|folder| Some((folder, folder.join("libcuda.so.1").canonicalize().ok()?)))
         .filter(|(_, file)| is_driver(file))
         // `false` sorts first, so a file with the module's version is preferred.
-        .min_by_key(|(_, file)| !file.ends_with(format!("libcuda.so.{module}")))
+        .min_by_key(|(_, file)| !file.ends_with(format!("libcuda.so.{module_version}")))
         .ok_or(
             "this machine has a GPU, but its libcuda.so.1 was not found: add its folder to \
                 LD_LIBRARY_PATH",
@@ -161,9 +168,11 @@ fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathB
     let mut files = BTreeMap::new();
     // Debian keeps the libraries in a subfolder and links only some of them, so search both.
     for folder in libcuda.parent().into_iter().chain([folder.as_path()]) {
-        for name in
-            names_in(folder).filter(|name| LIBRARIES.iter().any(|prefix| name.starts_with(prefix)))
-        {
+        for name in names_in(folder).filter(|name| {
+            LIBRARY_PREFIXES
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+        }) {
             if let Some(file) = folder
                 .join(&name)
                 .canonicalize()
@@ -225,7 +234,7 @@ mod tests {
     }
 
     #[test]
-    fn an_index_counts_the_nodes_that_exist() {
+    fn a_gpu_index_is_a_position_among_the_existing_device_nodes() {
         let dev = tempfile::tempdir().unwrap();
         assert!(nodes(dev.path(), &GpuSelection::All).is_err());
         for name in ["nvidiactl", "nvidia-uvm", "nvidia10", "nvidia3"] {

@@ -1,4 +1,7 @@
-//! Attaches GPUs to a container. It tries NVIDIA's runtime, then CDI, then plain device nodes.
+//! Attaches GPUs to a container. It tries NVIDIA's container runtime, then the Container Device
+//! Interface (CDI), then mounting the device nodes and driver files directly.
+//!
+//! Each method is tested in a sandbox: an idle container in which commands can be run.
 
 use std::collections::HashMap;
 use std::str::FromStr;
@@ -137,8 +140,8 @@ impl NoGpu {
 }
 
 impl Engine {
-    /// Starts a sandbox with the GPUs, using the first method that works, or with `only_method`
-    /// if it is given.
+    /// Starts a sandbox with the GPUs, using the first method that works, or only `only_method` if
+    /// given. The inner error means that no method worked. The outer error is any other failure.
     pub async fn attach_gpus(
         &self,
         image: &ImageId,
@@ -192,6 +195,7 @@ impl Engine {
                 ))
             }
             AttachMethod::Cdi => Ok(AttachmentConfig::Request(cdi_request(gpus))),
+            // The driver's files are looked up on this machine, so the daemon must run here too.
             AttachMethod::Devices if !self.host.starts_with("unix://") => {
                 Err("Docker is not on a local socket".into())
             }
@@ -227,8 +231,8 @@ impl Engine {
     }
 }
 
-/// Extracts the reason from Docker's error. It fails if NVIDIA's runtime rejected the image's
-/// requirements, because trying another method would hide that problem.
+/// Extracts from Docker's error why a method failed. Returns `Err` if NVIDIA's runtime rejected the
+/// image's requirements, because trying another method would hide that problem.
 fn failure_reason(message: &str) -> Result<String> {
     if let Some((_, rest)) = message.split_once("unsatisfied condition: ") {
         let condition = rest
@@ -254,6 +258,7 @@ fn failure_reason(message: &str) -> Result<String> {
 /// Returns the request that the `docker` client sends for `--gpus`.
 fn runtime_request(gpus: &GpuSelection) -> DeviceRequest {
     let (count, device_ids) = match gpus {
+        // Docker reads a count of -1 as all GPUs.
         GpuSelection::All => (-1, None),
         GpuSelection::Count(count) => (i64::from(*count), None),
         GpuSelection::Chosen(ids) => (0, Some(ids.clone())),
@@ -291,7 +296,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn gpus_are_read_as_people_type_them() {
+    fn every_spelling_of_a_gpu_selection_is_parsed() {
         let chosen =
             |ids: &[&str]| GpuSelection::Chosen(ids.iter().map(|id| id.to_string()).collect());
         for (text, expected) in [

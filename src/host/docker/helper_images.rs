@@ -14,11 +14,13 @@ const HELPER_REPOSITORIES: [&str; 7] = [
 ];
 
 /// Returns whether cudabox built the image with this name for its own use.
+// RENAME: is_helper_image
 pub fn is_helper(name: &ImageRef) -> bool {
     HELPER_REPOSITORIES.contains(&name.repository())
 }
 
-/// Turns `name` into a valid tag in `repository`. A name that is too long keeps its end.
+/// Turns `name` into a valid tag in `repository`, so `ubuntu:24.04` becomes
+/// `REPOSITORY:ubuntu_24.04`. A name that is too long is cut from the front.
 pub fn helper_tag(repository: &str, name: &str) -> ImageRef {
     const MAX_TAG_LENGTH: usize = 128;
     let name = name.replace(['/', ':'], "_");

@@ -22,17 +22,20 @@ const SCHEMES: [&str; 6] = ["unix", "tcp", "ssh", "npipe", "http", "https"];
 pub struct DockerHost {
     address: String,
     /// The folder with the TLS certificates of a Docker context.
-    tls: Option<PathBuf>,
+    tls_folder: Option<PathBuf>,
 }
 
 impl DockerHost {
     /// Returns the host from `DOCKER_HOST`, or else from the current context, or else the local
     /// socket.
     pub fn current() -> Result<Self> {
-        if let Some(address) = variable("DOCKER_HOST") {
-            return Ok(Self { address, tls: None });
+        if let Some(address) = non_empty_env_var("DOCKER_HOST") {
+            return Ok(Self {
+                address,
+                tls_folder: None,
+            });
         }
-        let name = variable("DOCKER_CONTEXT")
+        let name = non_empty_env_var("DOCKER_CONTEXT")
             .or_else(|| json_field(&config_folder().join("config.json"), "/currentContext"));
         let name = name.unwrap_or_default();
         Self::of_context(&name).ok_or_else(|| {
@@ -47,11 +50,12 @@ impl DockerHost {
     fn of_context(name: &str) -> Option<Self> {
         if ["", "default"].contains(&name) {
             return Some(Self {
-                address: variable("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into()),
-                tls: None,
+                address: non_empty_env_var("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into()),
+                tls_folder: None,
             });
         }
         let folder = config_folder().join("contexts");
+        // Docker names the folder of a context after the hash of its name.
         let id = Sha256::of(name);
         let address = json_field(
             &folder.join(format!("meta/{id}/meta.json")),
@@ -59,22 +63,24 @@ impl DockerHost {
         )?;
         Some(Self {
             address,
-            tls: Some(folder.join(format!("tls/{id}/docker"))).filter(|tls| tls.is_dir()),
+            tls_folder: Some(folder.join(format!("tls/{id}/docker")))
+                .filter(|tls_folder| tls_folder.is_dir()),
         })
     }
 
     /// Creates an API client, without connecting yet.
     pub(super) fn client(&self) -> Result<Docker, bollard::errors::Error> {
-        let Some(tls) = &self.tls else {
+        let Some(tls_folder) = &self.tls_folder else {
             return Docker::connect_with_host(&self.address);
         };
         let [key, certificate, authority] =
-            ["key.pem", "cert.pem", "ca.pem"].map(|name| tls.join(name));
+            ["key.pem", "cert.pem", "ca.pem"].map(|name| tls_folder.join(name));
         Docker::connect_with_ssl(
             &self.address,
             &key,
             &certificate,
             &authority,
+            // The timeout in seconds. `Engine::connect` replaces it before the first request.
             0,
             API_DEFAULT_VERSION,
         )
@@ -88,11 +94,12 @@ impl FromStr for DockerHost {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.split_once("://") {
             Some((scheme, rest))
+                // A host that starts with `-` would be read as an option by ssh.
                 if SCHEMES.contains(&scheme) && !rest.is_empty() && !rest.starts_with('-') =>
             {
                 Some(Self {
                     address: text.into(),
-                    tls: None,
+                    tls_folder: None,
                 })
             }
             None if !text.is_empty() => Self::of_context(text),
@@ -112,12 +119,12 @@ impl fmt::Display for DockerHost {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
+fn non_empty_env_var(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn config_folder() -> PathBuf {
-    variable("DOCKER_CONFIG")
+    non_empty_env_var("DOCKER_CONFIG")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".docker")))
         .unwrap_or_default()

@@ -45,7 +45,7 @@ impl Engine {
     /// Returns the image with this name, or `None` if Docker does not have all of it.
     pub async fn inspect_image(&self, reference: &ImageRef) -> Result<Option<DockerImage>> {
         let details = match self.docker.inspect_image(reference.as_str()).await {
-            Err(error) if is_not_found(&error) || is_incomplete(&error) => {
+            Err(error) if is_not_found(&error) || is_incomplete_image(&error) => {
                 debug!("Docker does not have the image {reference}: {error}");
                 return Ok(None);
             }
@@ -59,15 +59,19 @@ impl Engine {
                 .trim_start_matches("docker.io/")
                 .trim_start_matches("library/")
         }
-        let own_digest = |full: &String| {
-            let (repository, digest) = full.split_once('@')?;
+        let digest_in_same_repository = |repo_digest: &String| {
+            let (repository, digest) = repo_digest.split_once('@')?;
             (without_default_registry(repository)
                 == without_default_registry(reference.repository()))
             .then(|| digest.to_owned())
         };
         Ok(Some(DockerImage {
             id: ImageId(details.id.unwrap_or_default()),
-            digest: details.repo_digests.iter().flatten().find_map(own_digest),
+            digest: details
+                .repo_digests
+                .iter()
+                .flatten()
+                .find_map(digest_in_same_repository),
             layers: details
                 .root_fs
                 .and_then(|root| root.layers)
@@ -81,9 +85,9 @@ impl Engine {
 
     /// Returns whether a registry has the image with this digest.
     ///
-    /// Docker's classic image store knows only digests that it has pulled or pushed. Other stores
-    /// give every image a digest, so the registry must be asked. If `is_offline` forbids that, the
-    /// answer is `false`.
+    /// Docker's classic image store knows only digests that it has pulled or pushed. Podman and the
+    /// containerd store give every image a digest, so the registry must be asked. With `is_offline`
+    /// the registry cannot be asked, and the answer is `false`.
     pub async fn is_published(
         &self,
         reference: &ImageRef,
@@ -181,8 +185,9 @@ impl Engine {
         }
     }
 
-    /// Returns whether an image has a container, or more than `own_tags` tags.
-    pub async fn is_image_in_use(&self, image: &ImageId, own_tags: usize) -> Result<bool> {
+    /// Returns whether a container uses the image, or someone else has tagged it. `own_tag_count`
+    /// is the number of tags that cudabox gave the image.
+    pub async fn is_image_in_use(&self, image: &ImageId, own_tag_count: usize) -> Result<bool> {
         let options = ListContainersOptionsBuilder::new()
             .all(true)
             .filters(&[("ancestor", vec![&image.0])].into());
@@ -192,7 +197,7 @@ impl Engine {
         );
         let (details, containers) =
             responses.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
-        Ok(details.repo_tags.unwrap_or_default().len() > own_tags || !containers.is_empty())
+        Ok(details.repo_tags.unwrap_or_default().len() > own_tag_count || !containers.is_empty())
     }
 
     /// Reads text files from an image without starting it. A path that is not a regular UTF-8 file
@@ -211,6 +216,6 @@ impl Engine {
 
 /// Returns whether the error means that the image lacks a layer, as after a failed load. The
 /// containerd image store then reports an empty `RootFS`.
-fn is_incomplete(error: &ApiError) -> bool {
+fn is_incomplete_image(error: &ApiError) -> bool {
     error.to_string().contains("missing field `Type`")
 }

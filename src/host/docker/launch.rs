@@ -1,5 +1,7 @@
 //! Creates the container of `cudabox run` and `cudabox shell`, and parses the options that they
 //! share with `docker run`.
+//!
+//! Those two commands run a program or a shell in an image, with the current folder mounted.
 
 use std::collections::HashMap;
 use std::path::{self, PathBuf};
@@ -41,8 +43,9 @@ pub struct CallingUser {
 pub struct DockerHostInfo {
     /// Whether Docker is rootless, so that root in a container is the calling user.
     pub rootless: bool,
+    /// Whether the daemon has `docker-init`, which `docker run --init` uses.
     has_init: bool,
-    memory: i64,
+    memory_bytes: i64,
 }
 
 impl Engine {
@@ -61,7 +64,7 @@ impl Engine {
                 .iter()
                 .flatten()
                 .any(|component| component.name == "docker-init"),
-            memory: info.mem_total.unwrap_or_default(),
+            memory_bytes: info.mem_total.unwrap_or_default(),
         })
     }
 
@@ -106,7 +109,7 @@ impl Engine {
                 .map(|user| user.groups.iter().map(u32::to_string).collect()),
             cap_add: Some(options.capabilities.to_vec()),
             // Outside a container, Linux lets /dev/shm use half of the memory.
-            shm_size: Some(options.host.memory / 2),
+            shm_size: Some(options.host.memory_bytes / 2),
             // Without an init, the command is process 1, which ignores unhandled signals such as
             // Ctrl-C.
             init: Some(options.host.has_init),
@@ -124,11 +127,13 @@ impl Engine {
                 .await?;
             image_workdir = image
                 .and_then(|image| image.config.working_dir)
+                // An empty path or `/` means that the image sets no directory of its own.
                 .filter(|folder| folder.len() > 1);
         }
 
         let body = ContainerCreateBody {
             image: Some(options.image.to_string()),
+            // One empty string clears the image's entrypoint.
             entrypoint: (!options.through_entrypoint).then(|| vec![String::new()]),
             cmd: Some(options.command).filter(|command| !command.is_empty()),
             user: Some(
@@ -144,7 +149,7 @@ impl Engine {
             ..Default::default()
         };
         let mut container = Container::create(self, body).await?;
-        container.mounted = options
+        container.user_mount_paths = options
             .volumes
             .iter()
             .map(|volume| volume.target.clone())
@@ -159,6 +164,7 @@ impl Engine {
 /// A mount in the syntax of Docker's `-v SOURCE:TARGET[:OPTIONS]`.
 #[derive(Clone, Debug)]
 pub struct Volume {
+    /// The whole mount, in the form that Docker receives.
     bind: String,
     target: String,
 }
@@ -195,7 +201,8 @@ impl FromStr for Volume {
 /// Published ports in the syntax of Docker's `-p [[ADDRESS:]HOST:]CONTAINER[/PROTOCOL]`. A port may
 /// be a range.
 ///
-/// The default address is loopback, because the container can write to the user's folder.
+/// The default address is loopback, so that other machines cannot reach a container that can write
+/// to the user's folder.
 #[derive(Clone, Debug)]
 pub struct Ports(Vec<(String, PortBinding)>);
 

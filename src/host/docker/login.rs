@@ -14,8 +14,9 @@ use crate::files::folder_entries;
 use crate::model::{ImageRef, LogError};
 
 /// The user name with which Azure's registries accept an identity token as a password.
-const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
+const AZURE_TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 
+/// Returns the key under which Docker's config stores the login for an image's registry.
 fn server(image: &ImageRef) -> &str {
     image.registry().unwrap_or("https://index.docker.io/v1/")
 }
@@ -87,30 +88,29 @@ fn describe_failure(error: CredentialRetrievalError) -> String {
 /// Returns the configuration and the login for talking to an image's registry without Docker.
 pub fn registry_access(image: &ImageRef) -> (ClientConfig, RegistryAuth) {
     let login = credentials(image).and_then(|login| {
-        login
-            .username
-            .zip(login.password)
-            .or(login.identitytoken.map(|token| (TOKEN_USER.into(), token)))
+        login.username.zip(login.password).or(login
+            .identitytoken
+            .map(|token| (AZURE_TOKEN_USER.into(), token)))
     });
     let host = image.registry().unwrap_or("docker.io");
-    let name = host.split(':').next().unwrap_or_default();
-    let authorities: Vec<_> = folder_entries(&Path::new("/etc/docker/certs.d").join(host))
+    let host_without_port = host.split(':').next().unwrap_or_default();
+    let ca_certificates: Vec<_> = folder_entries(&Path::new("/etc/docker/certs.d").join(host))
         .map(|entry| entry.path())
         .filter(|path| path.extension().is_some_and(|extension| extension == "crt"))
         .filter_map(|path| fs::read(path).ok_or_log("read a registry's certificate"))
         .collect();
     // Like Docker, use plain HTTP for a registry on this machine.
-    let is_local = name == "localhost"
-        || name
+    let is_local = host_without_port == "localhost"
+        || host_without_port
             .parse::<Ipv4Addr>()
             .is_ok_and(|address| address.is_loopback());
     let config = ClientConfig {
-        protocol: if is_local && authorities.is_empty() {
+        protocol: if is_local && ca_certificates.is_empty() {
             ClientProtocol::Http
         } else {
             ClientProtocol::Https
         },
-        extra_root_certificates: authorities
+        extra_root_certificates: ca_certificates
             .into_iter()
             .map(|data| Certificate {
                 encoding: CertificateEncoding::Pem,

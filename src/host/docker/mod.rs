@@ -118,7 +118,7 @@ impl Engine {
         self.is_podman.get_or_try_init(query).await.copied()
     }
 
-    /// Returns the name of the Docker network mode that gives this access.
+    /// Returns the Docker network mode for `network`: `none`, `default` or `host`.
     async fn network_mode(&self, network: NetworkAccess) -> &'static str {
         match network {
             NetworkAccess::None => "none",
@@ -140,7 +140,8 @@ impl Engine {
         }
     }
 
-    /// Converts an API error. `action` completes "Docker cannot ...".
+    /// Converts an API error. With the action `list images`, the message is "Docker cannot list
+    /// images: ...".
     fn api_error(&self, action: &str, error: &ApiError) -> Error {
         match error {
             ApiError::DockerResponseServerError {

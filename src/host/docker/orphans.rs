@@ -1,4 +1,7 @@
 //! Removes the containers and images that a killed cudabox process left in Docker.
+//!
+//! A container's owner is the cudabox process that created it. An orphan is a container whose owner
+//! has died.
 
 use std::collections::HashMap;
 use std::fs;
@@ -53,22 +56,24 @@ impl Engine {
         }
     }
 
-    /// Removes the containers of dead processes that were never started, or that Podman kept after
-    /// they exited. A running one ends by itself when its stdin closes.
+    /// Removes the orphans that were never started, or that Podman kept after they exited. A
+    /// running orphan ends by itself when its stdin closes.
     pub async fn remove_orphans(&self) {
         tokio::join!(
-            self.remove_ownerless("status", "created"),
-            self.remove_ownerless("status", "exited")
+            self.remove_orphans_matching("status", "created"),
+            self.remove_orphans_matching("status", "exited")
         );
     }
 
-    /// Removes the containers of dead processes whose image has this label. That includes running
-    /// ones, because a container keeps its image from being removed.
+    /// Removes the orphans whose image has this label. Running orphans are removed too, because a
+    /// container keeps its image from being removed.
+    // RENAME: remove_orphans_with_label
     pub async fn remove_orphans_of(&self, label: &str) {
-        self.remove_ownerless("label", label).await;
+        self.remove_orphans_matching("label", label).await;
     }
 
-    async fn remove_ownerless(&self, filter: &str, value: &str) {
+    /// Removes the orphans that match a filter of `docker ps`, such as `status=exited`.
+    async fn remove_orphans_matching(&self, filter: &str, value: &str) {
         let Some(pid_space) = pid_space() else { return };
         let mut filters =
             HashMap::from([("label", vec![format!("{PID_SPACE_LABEL}={pid_space}")])]);

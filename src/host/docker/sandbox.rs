@@ -14,15 +14,16 @@ use crate::model::shell::shell;
 use crate::model::{Error, Result};
 
 /// The number of bytes to keep from the end of a command's output.
-const MAX_OUTPUT: usize = 2 << 20;
+const MAX_OUTPUT_BYTES: usize = 2 << 20;
 /// The size of `/dev/shm`. NCCL and torch's data loaders need more than Docker's 64 MiB, and only
 /// the part in use takes memory.
-pub(super) const SHARED_MEMORY: i64 = 8 << 30;
+pub(super) const SHARED_MEMORY_BYTES: i64 = 8 << 30;
 
 /// An idle container in which commands can run, several at once if needed.
 pub struct Sandbox<'a> {
     pub container: Container<'a>,
-    /// The container ends when its stdin closes, so not even `kill -9` leaves it behind.
+    /// Keeps the container's stdin open. The container ends when its stdin closes, so it does not
+    /// outlive cudabox even after `kill -9`.
     _stdin: ContainerStdin,
 }
 
@@ -105,7 +106,7 @@ impl Engine {
     ) -> Result<Sandbox<'_>> {
         let mut host = HostConfig {
             network_mode: Some("none".into()),
-            shm_size: Some(SHARED_MEMORY),
+            shm_size: Some(SHARED_MEMORY_BYTES),
             ..Default::default()
         };
         if let Some(gpu) = gpu {
@@ -138,6 +139,7 @@ impl Engine {
         };
         let container = Container::create(self, body).await?;
         let (input, mut output) = container.start().await?;
+        // The shell prints one line on stdout as soon as it has started.
         let mut stderr = Vec::new();
         loop {
             match tokio::time::timeout(HANDSHAKE_TIMEOUT, output.next()).await {
@@ -247,6 +249,8 @@ impl Sandbox<'_> {
             ..Default::default()
         };
         let (id, _stdin, mut output) = self.start_exec(config).await?;
+        // The wrapper prints the process id on stderr, and sends all of the command's output to
+        // stdout.
         let mut text = Vec::new();
         let mut pid = Vec::new();
         let finish = async {
@@ -255,8 +259,8 @@ impl Sandbox<'_> {
                     OutputChunk::Stderr(bytes) => pid.extend(bytes),
                     OutputChunk::Stdout(bytes) => text.extend(bytes),
                 }
-                if text.len() > 2 * MAX_OUTPUT {
-                    text.drain(..text.len() - MAX_OUTPUT);
+                if text.len() > 2 * MAX_OUTPUT_BYTES {
+                    text.drain(..text.len() - MAX_OUTPUT_BYTES);
                 }
             }
             self.status(&id).await

@@ -42,6 +42,7 @@ impl Engine {
         let destination = folder.to_owned();
         let unpack = run_blocking(move || {
             let mut archive = tar::Archive::new(reader);
+            // Read on past the zeros that end each tar, because the script may print several.
             archive.set_ignore_zeros(true);
             archive.unpack(destination)
         });

@@ -52,7 +52,8 @@ impl Store {
         }
         for download in missing {
             tasks.entry(download.blob).or_insert_with(|| {
-                // Join the semaphore's queue now, because tasks start in no particular order.
+                // Poll once to join the semaphore's queue now. Spawned tasks start in no particular
+                // order, so this keeps the downloads in the order given.
                 let mut acquire =
                     Box::pin(tokio::task::unconstrained(permits.clone().acquire_owned()));
                 let ready_permit = (&mut acquire).now_or_never();
@@ -84,8 +85,9 @@ impl Store {
 
     /// Fails if the cache's disk is too small for what remains to be downloaded.
     fn check_free_space(&self, blobs: HashSet<Blob>) -> Result<()> {
-        let downloaded_bytes =
-            |blob: &Blob| std::fs::metadata(self.partial(blob.sha256)).map_or(0, |file| file.len());
+        let downloaded_bytes = |blob: &Blob| {
+            std::fs::metadata(self.partial_path(blob.sha256)).map_or(0, |file| file.len())
+        };
         let needed = blobs.iter().fold(0, |sum, blob| {
             blob.size
                 .saturating_sub(downloaded_bytes(blob))
@@ -108,8 +110,8 @@ impl Store {
         Ok(())
     }
 
-    /// Downloads the files that are not in the cache. The largest start first, so that the small
-    /// ones fill the gaps.
+    /// Downloads the files that are not in the cache. The largest start first, so that no large
+    /// download is left running alone at the end.
     pub async fn fetch_all(&self, mut downloads: Vec<Download>) -> Result<()> {
         downloads.sort_by_key(|download| std::cmp::Reverse(download.blob.size));
         self.start_fetching(downloads).wait_for_all().await

@@ -17,7 +17,9 @@ use crate::model::{
 };
 
 impl Store {
-    pub(super) fn partial(&self, name: Sha256) -> PathBuf {
+    /// Returns where an unfinished download is kept. `name` is the file's expected hash, or the
+    /// hash of its URL if no hash is known.
+    pub(super) fn partial_path(&self, name: Sha256) -> PathBuf {
         self.root().join("partial").join(name.to_string())
     }
 
@@ -28,7 +30,7 @@ impl Store {
         expected: Option<Blob>,
     ) -> Result<Blob> {
         let name = expected.map_or_else(|| Sha256::of(from.to_string()), |blob| blob.sha256);
-        let partial = self.partial(name);
+        let partial = self.partial_path(name);
         let _lock = self.lock_key(name.into()).await?;
         if let Some(blob) = expected.filter(|blob| self.has(blob)) {
             debug!(sha256 = %blob.sha256, "another download has stored the file meanwhile");
@@ -37,14 +39,14 @@ impl Store {
 
         let partial_size = || fs::metadata(&partial).map_or(0, |file| file.len());
         let blob = loop {
-            let before = partial_size();
+            let size_before = partial_size();
             match with_retries(|| self.try_download(from, expected, &partial)).await {
                 Ok(blob) => break blob,
                 // A large file may be interrupted many times, so continue as long as it grows.
                 Err(error)
                     if error.has_cause(Cause::Network)
                         && expected.is_some()
-                        && partial_size() > before =>
+                        && partial_size() > size_before =>
                 {
                     debug!(
                         bytes = partial_size(),
@@ -52,6 +54,7 @@ impl Store {
                     );
                 }
                 Err(error) => {
+                    // Keep the partial file only if a later attempt can resume from it.
                     if expected.is_none() || partial_size() == 0 {
                         fs::remove_file(&partial).ok_if_exists("remove a partial download");
                     }
@@ -86,10 +89,10 @@ impl Store {
             .await
             .io_context("read", partial)?;
 
-        let limit = expected.map_or(u64::MAX, |blob| blob.size);
+        let expected_size = expected.map_or(u64::MAX, |blob| blob.size);
         let mut transfer = None;
-        let mut is_complete_response = false;
-        if hasher.size() < limit {
+        let mut is_whole_file_of_known_length = false;
+        if hasher.size() < expected_size {
             let mut response = self.http.send(Method::GET, from, hasher.size()).await?;
             reject_html_page(from, &response, expected.map(|blob| blob.size))?;
             let range = response
@@ -106,13 +109,14 @@ impl Store {
                     response = self.http.send(Method::GET, from, 0).await?;
                 }
             }
-            is_complete_response = hasher.size() == 0 && response.content_length().is_some();
+            is_whole_file_of_known_length =
+                hasher.size() == 0 && response.content_length().is_some();
             let size = expected
                 .map(|blob| blob.size)
                 .or(response.content_length())
                 .unwrap_or(0);
             let transfer = transfer.insert(self.terminal.transfer(&progress_label(from), size));
-            while hasher.size() <= limit
+            while hasher.size() <= expected_size
                 && let Some(chunk) = response
                     .chunk()
                     .await
@@ -128,9 +132,9 @@ impl Store {
         if let Some(expected) = expected.filter(|expected| *expected != blob) {
             fs::remove_file(partial).io_context("remove", partial)?;
             let error = hash_mismatch(from, blob, expected);
-            // Files can be gigabytes, so retry only if the cause may be the resumed part or a
-            // truncated response that went unnoticed.
-            return Err(if is_complete_response {
+            // Files can be gigabytes, so retry only if the mismatch may be temporary: the download
+            // was resumed from bad bytes, or a response without a length was cut short.
+            return Err(if is_whole_file_of_known_length {
                 HttpAttemptError::Permanent(error)
             } else {
                 HttpAttemptError::Transient(error)

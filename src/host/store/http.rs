@@ -11,7 +11,7 @@ use tracing::debug;
 use crate::model::{Cause, Error, LogError, RedactedUrl, Result, root_cause};
 
 /// The limit for files that are read into memory, such as apt's `InRelease`, keys and manifests.
-const MAX_SMALL_BYTES: usize = 16 << 20;
+const MAX_IN_MEMORY_BYTES: usize = 16 << 20;
 /// The longest wait for a server that has stopped sending, or that asks for a pause.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
@@ -138,6 +138,7 @@ impl Http {
         let status_error =
             |cause, fix| Error::external(cause, format!("{address} answered {status}"), fix);
         match status {
+            // The caller handles a refused range by starting again from the beginning.
             _ if status.is_success()
                 || (offset > 0 && status == StatusCode::RANGE_NOT_SATISFIABLE) =>
             {
@@ -183,7 +184,7 @@ impl Http {
                 .map_err(|error| transient_error(address, error))?
             {
                 bytes.extend(chunk);
-                if bytes.len() > MAX_SMALL_BYTES {
+                if bytes.len() > MAX_IN_MEMORY_BYTES {
                     let message = format!("{address} is larger than 16 MiB");
                     return Err(Error::external(
                         Cause::Network,
@@ -216,18 +217,19 @@ impl Http {
 }
 
 /// Fails if the response is an HTML page in place of the file, such as the login page of a proxy or
-/// a captive portal. Checking first keeps a partial download intact.
+/// a captive portal. Call this before writing, so that a partial download stays intact. A response
+/// of exactly `expected_size` bytes is taken to be the file.
 pub(super) fn reject_html_page(
     address: &RedactedUrl,
     response: &Response,
-    size: Option<u64>,
+    expected_size: Option<u64>,
 ) -> Result<()> {
     let is_page = response
         .headers()
         .get(CONTENT_TYPE)
         .is_some_and(|content_type| content_type.as_bytes().starts_with(b"text/html"));
-    let is_expected =
-        address.file_name().contains(".htm") || size.is_some() && response.content_length() == size;
+    let is_expected = address.file_name().contains(".htm")
+        || expected_size.is_some() && response.content_length() == expected_size;
     if is_page && response.status() == StatusCode::OK && !is_expected {
         let message = format!("{address} answered with a web page, not with the file");
         return Err(Error::external(

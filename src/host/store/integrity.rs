@@ -30,7 +30,8 @@ impl SeenFiles {
 }
 
 impl Store {
-    /// Runs `work`, and repeats it as long as it fails after finding a newly damaged file.
+    /// Runs `work`, and runs it again each time that it fails after discovering another damaged
+    /// file.
     pub async fn retry_on_damage<T>(&self, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         loop {
             let damaged_before = self.seen.hashes().damaged.len();
@@ -38,8 +39,8 @@ impl Store {
             if result.is_ok() || self.seen.hashes().damaged.len() == damaged_before {
                 return result;
             }
-            // Damage rarely affects one file alone, and each attempt may load gigabytes again, so
-            // check all the other files now.
+            // Damage rarely affects one file alone, and each attempt may load gigabytes into Docker
+            // again. So check every cached file that this process has used before retrying.
             debug!("retrying because the cache held a damaged file");
             let found = std::mem::take(&mut self.seen.hashes().found);
             self.all_intact(Vec::from_iter(
@@ -76,7 +77,7 @@ impl Store {
             .await
     }
 
-    /// Opens a cached file after checking its hash. `name` describes it in messages.
+    /// Opens a cached file after checking its hash. `name` is what messages call the file.
     pub fn open(&self, blob: &Blob, name: &str) -> Result<io::BufReader<fs::File>> {
         let path = self.path(&blob.sha256);
         match Blob::of_file(&path) {

@@ -1,7 +1,7 @@
 //! Keeps `cache prune` from running while other commands use the cache.
 //!
-//! Every command holds a shared lock on one file, and pruning takes it exclusively. A process that
-//! has seen a file in the cache can therefore rely on it until the process ends.
+//! Every command holds a shared lock on one file, called its lease, and pruning locks that file
+//! exclusively. A cached file that a process has seen therefore stays until the process ends.
 
 use std::fs::File;
 use std::path::Path;
@@ -13,7 +13,7 @@ use super::download::open;
 use super::{Store, run_blocking};
 use crate::model::{IoContext, LogError, Result};
 
-const IN_USE: &str = "in-use";
+const LOCK_FILE_NAME: &str = "in-use";
 
 /// This process's lock on the cache. It is taken on first use, so that a command that does not need
 /// the cache writes nothing.
@@ -42,7 +42,7 @@ impl Lease {
             return;
         }
         debug!("taking a shared lock on the cache, which waits for any prune to finish");
-        *state = match lock_shared(&root.join(IN_USE)).ok_or_log("lock the cache") {
+        *state = match lock_shared(&root.join(LOCK_FILE_NAME)).ok_or_log("lock the cache") {
             Some(file) => LeaseState::Held { _file: file },
             None => LeaseState::Unavailable,
         };
@@ -65,7 +65,7 @@ impl Store {
     /// Waits until no other process uses the cache, and keeps them out until this one ends.
     pub async fn lock_exclusively(&self) -> Result<()> {
         self.release_lease();
-        let path = self.root.join(IN_USE);
+        let path = self.root.join(LOCK_FILE_NAME);
         let mut file = open(&path)?;
         if let Err(error) = file.try_lock() {
             debug!("waiting for an exclusive lock on the cache: {error}");

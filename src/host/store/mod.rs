@@ -1,5 +1,5 @@
-//! Implements the content-addressed cache, which all recipes share and several processes can use at
-//! once.
+//! Implements the store: the content-addressed cache of downloads and layers. All builds share the
+//! store, and several processes can use it at once.
 //!
 //! A file appears under its hash only when it is complete and the hash has been checked.
 
@@ -36,7 +36,8 @@ use crate::model::{
 pub struct Download {
     pub blob: Blob,
     pub from: RedactedUrl,
-    /// Snapshot URLs to try if the mirror no longer has the file.
+    /// URLs in the distro's snapshot archive, which keeps old packages. They are tried if the
+    /// mirror no longer has the file.
     pub archives: Vec<RedactedUrl>,
 }
 
@@ -53,8 +54,9 @@ impl Download {
 /// The cache of downloads, layers and records.
 #[derive(Clone)]
 pub struct Store {
-    /// The store's folder. Use [`Self::root`], which takes the lease first.
+    /// The store's folder. Use [`Self::root`], which first takes `lease`.
     root: PathBuf,
+    /// The shared file lock that keeps `cache prune` from running.
     lease: lease::Lease,
     seen: integrity::SeenFiles,
     http: Http,
@@ -117,7 +119,8 @@ impl Store {
         Err(not_on_mirror)
     }
 
-    /// Downloads a file whose hash nobody publishes, so that it can be locked.
+    /// Downloads a file whose hash nobody publishes, and returns its hash and size for the lock
+    /// file.
     pub async fn fetch_unhashed(&self, from: &RedactedUrl) -> Result<Blob> {
         self.download(from, None).await
     }
@@ -191,13 +194,13 @@ impl Store {
             "the cache needs the current {address}"
         );
         let fetched = self.http.bytes(address).await;
-        let record: &[u8] = match &fetched {
+        let new_copy: &[u8] = match &fetched {
             Ok(bytes) => bytes,
             Err(error) if error.has_cause(Cause::NotOnMirror) => &[],
             Err(_) => return fetched,
         };
-        if cached.as_deref() != Some(record) {
-            files::write_atomically(&path, record)?;
+        if cached.as_deref() != Some(new_copy) {
+            files::write_atomically(&path, new_copy)?;
         }
         fetched
     }
@@ -233,5 +236,5 @@ pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + '
     join_task(tokio::task::spawn_blocking(work)).await
 }
 
-/// The folder of the cache that holds the locks of recipes with `--set`.
+/// The cache subfolder for the lock files of builds whose settings were overridden with `--set`.
 pub const OVERRIDES_FOLDER: &str = "overrides";

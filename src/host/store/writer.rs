@@ -18,7 +18,8 @@ use super::Store;
 use crate::files;
 use crate::model::{Blob, CacheKey, Hasher, IoContext, LogError, LogIoError, Result, Sha256};
 
-/// A writer locks its file just after creating it, so a younger file may be unlocked but in use.
+/// The age below which an unfinished file is never removed. A writer locks its file only after
+/// creating it, so a new file may be in use without being locked.
 const MIN_ABANDONED_AGE: Duration = Duration::from_secs(10);
 
 /// A file that is being written into the cache. Dropping it unfinished removes the file.
@@ -39,7 +40,7 @@ impl Store {
         }
 
         let text = fs::read_to_string(path).ok_or_log("read a cache record")?;
-        // A record is a line of JSON and a line with its hash. The first release wrote no hash.
+        // A record is a line of JSON and a line with its hash. cudabox 0.1.0 wrote no hash.
         let json = match text.split_once('\n') {
             Some((json, hash)) if hash == Sha256::of(json).to_string() => json,
             Some(_) => {

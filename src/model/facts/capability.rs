@@ -17,8 +17,8 @@ impl Sm {
         format!("{}.{}", self.0 / 10, self.0 % 10)
     }
 
-    /// Returns whether a cubin for this capability runs on `gpu`. It needs the same major version
-    /// and at least the same minor version.
+    /// Returns whether a cubin for this capability runs on `gpu`. The GPU must have the same major
+    /// version and at least the same minor version.
     pub fn cubin_runs_on(self, gpu: Sm) -> bool {
         self.0 / 10 == gpu.0 / 10 && self <= gpu
     }
@@ -52,11 +52,12 @@ impl fmt::Display for Sm {
     }
 }
 
-/// An architecture to compile for, as in the `archs` entries `9.0a` and `10.0+PTX`.
+/// A GPU architecture to compile for, such as `9.0a` or `10.0+PTX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CodeArch {
     pub sm: Sm,
-    /// The suffix `a` limits the code to this exact capability, and `f` to its family.
+    /// The suffix `a` limits the code to this exact capability. The suffix `f` also allows later
+    /// capabilities with the same major version.
     pub suffix: Option<char>,
     /// Whether PTX is included, which the driver can compile for newer GPUs.
     pub ptx: bool,
@@ -112,6 +113,7 @@ impl fmt::Display for CodeArch {
 #[derive(Clone, Debug)]
 pub struct CompiledCode {
     pub cubins: Vec<Sm>,
+    /// The capability that the embedded PTX was generated for.
     pub ptx: Option<Sm>,
 }
 
@@ -120,7 +122,8 @@ pub struct CompiledCode {
 pub enum KernelSupport {
     /// The binary has machine code for the GPU.
     Cubin,
-    /// The driver must compile the PTX, so it must be as new as the toolkit that produced it.
+    /// Only the PTX fits the GPU. The driver compiles the PTX, and so must be at least as new as
+    /// the toolkit that produced the PTX.
     Ptx,
     GpuTooOld,
     GpuTooNew,

@@ -51,8 +51,8 @@ impl Arch {
         }
     }
 
-    /// Returns the name that NVIDIA's repositories use. Their `arm64` is for Jetson, and servers
-    /// use `sbsa`.
+    /// Returns the architecture's name in NVIDIA's repositories. NVIDIA uses `sbsa` for Arm
+    /// servers, and `arm64` for Jetson boards.
     pub fn nvidia_name(self) -> &'static str {
         match self {
             Self::Amd64 => "x86_64",
@@ -75,16 +75,21 @@ pub struct Distro {
     pub glibc: GlibcVersion,
     /// The N in the release's `libxml2.so.N`.
     pub libxml2_abi: u32,
+    /// The release's folder in NVIDIA's apt repositories, such as `ubuntu2404`.
     pub nvidia_repo: String,
+    /// The file name of the key that signs NVIDIA's repository.
     pub key_file: String,
     pub key_fingerprint: String,
+    /// The oldest CUDA toolkit in NVIDIA's repository.
     pub cuda_min: CudaVersion,
+    /// The newest CUDA toolkit in NVIDIA's repository, or `None` if no limit is known.
     #[serde(deserialize_with = "optional")]
     pub cuda_max: Option<CudaVersion>,
     /// The version of the distro's own `nvidia-cuda-toolkit` package.
     #[serde(rename = "distro_nvidia_cuda_toolkit", deserialize_with = "optional")]
     pub own_cuda: Option<CudaVersion>,
-    /// Whether versions outside `gcc_available` and below `cuda_min` are known to be unavailable.
+    /// Whether a gcc that is not in `gcc_available`, or a toolkit older than `cuda_min`, is known
+    /// to be unavailable.
     #[serde(deserialize_with = "yes_or_no")]
     pub lists_complete: bool,
 }
@@ -103,7 +108,8 @@ impl Distro {
             .to_lowercase()
             .replace("ubuntu", "ubuntu ")
             .replace("debian", "debian ");
-        let filler = [
+        // The last four words are the second halves of Ubuntu codenames, as in "Noble Numbat".
+        let ignored_words = [
             "",
             "lts",
             "gnu",
@@ -116,17 +122,18 @@ impl Distro {
         ];
         let words: Vec<_> = lower
             .split([' ', ':', '-', '_', '/', '(', ')'])
-            .filter(|word| !filler.contains(word))
+            .filter(|word| !ignored_words.contains(word))
             .collect();
         Self::all().iter().find(|distro| {
-            let names_release = |word: &str| {
+            let identifies_release = |word: &str| {
                 word == distro.codename
                     || word == distro.release.replace('.', "")
                     || format!("{word}.").starts_with(&format!("{}.", distro.release))
             };
-            words.iter().any(|word| names_release(word))
+            words.iter().any(|word| identifies_release(word))
                 && words.iter().all(|word| {
-                    names_release(word) || word.eq_ignore_ascii_case(&distro.family.to_string())
+                    identifies_release(word)
+                        || word.eq_ignore_ascii_case(&distro.family.to_string())
                 })
         })
     }
@@ -142,15 +149,16 @@ impl Distro {
     }
 
     /// Returns whether NVIDIA's repository for this release is known to have this CUDA version.
+    // RENAME: nvidia_repo_has
     pub fn has_packages_of(&self, cuda: &CudaVersion) -> bool {
         !cuda.is_below(&self.cuda_min)
             && self
                 .cuda_max
                 .as_ref()
-                .is_none_or(|last| !last.is_below(cuda))
+                .is_none_or(|newest| !newest.is_below(cuda))
     }
 
-    /// Returns the name that a recipe uses, such as `ubuntu 24.04`.
+    /// Returns the name that users write for this release, such as `ubuntu 24.04`.
     pub fn id(&self) -> String {
         self.to_string().to_lowercase()
     }
@@ -163,7 +171,7 @@ impl Distro {
         }
     }
 
-    /// Returns the release's folder in NVIDIA's repositories.
+    /// Returns the path below NVIDIA's repository URL, such as `ubuntu2404/x86_64`.
     pub fn nvidia_folder(&self, arch: Arch) -> String {
         format!("{}/{}", self.nvidia_repo, arch.nvidia_name())
     }

@@ -1,7 +1,9 @@
-//! Lists the frameworks that a recipe can name, with one row of facts for each.
+//! Lists the Python GPU frameworks that cudabox can install, with a [`FrameworkSpec`] of facts for
+//! each. A recipe is the user's YAML description of an image. A project is a package name on a
+//! Python index.
 //!
-//! To add a framework, add a variant and its row here, and a `probe_NAME` function to
-//! `verify/probes/frameworks.py`.
+//! To add a framework, add a variant and its `FrameworkSpec` here. Also add a `probe_NAME`
+//! function, which tests the framework inside an image, to `verify/probes/frameworks.py`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,8 +18,8 @@ use crate::model::serialize_as_text;
 /// Projects that are compiled against one build of torch, and so come from the same index.
 pub const TORCH_FAMILY: [&str; 3] = ["torch", "torchvision", "torchaudio"];
 
-/// A framework that a recipe can name. Findings and requirements are listed in the order of these
-/// variants.
+/// A framework that a recipe can ask for. Messages and requirements are listed in the order of
+/// these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
 pub enum Framework {
     Torch,
@@ -143,7 +145,7 @@ impl Framework {
         Self::VARIANTS.iter().copied()
     }
 
-    /// Returns the framework that a requirement under `pip` stands for.
+    /// Returns the framework that a project in the recipe's `pip` list stands for.
     pub fn of_project(name: &str) -> Option<Self> {
         Self::of_wheel(name).filter(|framework| framework.spec().recognised_under_pip)
     }
@@ -153,7 +155,8 @@ impl Framework {
         Self::all().find(|framework| framework.spec().project.matches(name))
     }
 
-    /// Returns whether a wheel belongs in the frameworks' layer.
+    /// Returns whether a wheel belongs in the image layer that contains the frameworks.
+    // RENAME: belongs_in_framework_layer
     pub fn layer_holds(wheel: &str) -> bool {
         Self::of_wheel(wheel).is_some()
             || TORCH_FAMILY.contains(&wheel)

@@ -1,4 +1,7 @@
 //! Loads the tables of published torch, TensorFlow and JAX builds into one common type.
+//!
+//! A build is one release compiled for one CUDA version, such as torch 2.9.1+cu126. A series is a
+//! major and minor version, such as 2.9.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -28,21 +31,21 @@ impl Framework {
 pub struct FrameworkBuild {
     pub framework: Framework,
     pub version: Version,
-    /// The name of torch's index, such as `cu128`, or the extra that installs CUDA. It is empty if
-    /// the wheel needs the image's CUDA.
+    /// For torch, the name of the package index, such as `cu128`. For the others, the pip extra
+    /// that installs CUDA, such as `and-cuda`. It is empty if the wheel needs the image's CUDA.
     pub variant: String,
     pub cuda: CudaVersion,
     /// Whether PyPI has this build for x86-64.
     pub on_default_index: bool,
     /// The index that has this build for arm64 with CUDA.
-    arm64: Arm64,
+    arm64: Arm64Index,
     pub python_min: PythonVersion,
     pub python_max: PythonVersion,
     pub glibc_min: Option<GlibcVersion>,
     pub code: CompiledCode,
-    /// The versions of the cuDNN wheel that it accepts.
+    /// The versions of the cuDNN wheel that this build accepts.
     pub cudnn: VersionSpecifiers,
-    /// The versions of the NCCL wheel that it accepts.
+    /// The versions of the NCCL wheel that this build accepts.
     pub nccl: VersionSpecifiers,
     /// The series of triton that torch requires.
     pub triton: Option<Version>,
@@ -53,7 +56,7 @@ pub struct FrameworkBuild {
 /// The index that has a build for arm64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Arm64 {
+enum Arm64Index {
     Pypi,
     Pytorch,
     None,
@@ -62,13 +65,13 @@ enum Arm64 {
 impl FrameworkBuild {
     /// Returns whether some index has this build for `arch`, compiled with CUDA.
     pub fn exists_for(&self, arch: Arch) -> bool {
-        arch == Arch::Amd64 || self.arm64 != Arm64::None
+        arch == Arch::Amd64 || self.arm64 != Arm64Index::None
     }
 
     pub fn is_on_default_index(&self, arch: Arch) -> bool {
         match arch {
             Arch::Amd64 => self.on_default_index,
-            Arch::Arm64 => self.arm64 == Arm64::Pypi,
+            Arch::Arm64 => self.arm64 == Arm64Index::Pypi,
         }
     }
 
@@ -103,6 +106,7 @@ struct FrameworkBuildRow {
     variant: String,
     #[serde(alias = "cuda_major")]
     cuda: CudaVersion,
+    /// The exact CUDA version that the build was compiled with. It takes precedence over `cuda`.
     #[serde(default, deserialize_with = "optional")]
     cuda_built: Option<CudaVersion>,
     #[serde(default, deserialize_with = "yes_or_no")]
@@ -128,13 +132,13 @@ struct FrameworkBuildRow {
     #[serde(default, deserialize_with = "optional")]
     crashing_triton: Option<Version>,
     #[serde(default)]
-    arm64: Option<Arm64>,
+    arm64: Option<Arm64Index>,
 }
 
 fn load_builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
     let is_torch = framework == Framework::Torch;
-    // torch's table gives the one version that it pins. The other tables give a requirement.
-    let accepted =
+    // torch's table lists one exact version of cuDNN and NCCL. The other tables list a range.
+    let accepted_versions =
         |pin: Option<Version>, requirement: Option<VersionSpecifiers>| match (requirement, pin) {
             (Some(requirement), _) => requirement,
             (None, Some(pin)) if is_torch => VersionSpecifier::equals_version(pin).into(),
@@ -145,13 +149,14 @@ fn load_builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
         version: row.version,
         variant: row.variant,
         cuda: row.cuda_built.unwrap_or(row.cuda),
+        // Only torch publishes some builds on an index other than PyPI.
         on_default_index: row.pypi_default || !is_torch,
         // jax publishes each CUDA plugin for both architectures, and TensorFlow's arm64 wheels are
         // for the CPU.
         arm64: row.arm64.unwrap_or(if framework == Framework::Jax {
-            Arm64::Pypi
+            Arm64Index::Pypi
         } else {
-            Arm64::None
+            Arm64Index::None
         }),
         triton: row.triton,
         crashing_triton: row.crashing_triton,
@@ -162,8 +167,8 @@ fn load_builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
             cubins: row.sm_list,
             ptx: row.ptx,
         },
-        cudnn: accepted(row.cudnn, row.req_cudnn),
-        nccl: accepted(row.nccl, row.req_nccl),
+        cudnn: accepted_versions(row.cudnn, row.req_cudnn),
+        nccl: accepted_versions(row.nccl, row.req_nccl),
     };
     let mut builds: Vec<_> = load(table).into_iter().map(build).collect();
     if is_torch {

@@ -1,10 +1,15 @@
-//! Defines the facts that are recorded for each framework. The values are in `framework.rs`.
+//! Defines the facts that are recorded for each Python GPU framework, such as torch or JAX. The
+//! values are in `framework.rs`.
+//!
+//! A recipe is the user's YAML description of an image. A project is a package name on a Python
+//! index, and an extra is an optional feature, as in `jax[cuda12]`. `check`, `import`, `diff` and
+//! `verify` are cudabox commands.
 
 use pep440_rs::VersionSpecifiers;
 
 /// What the rest of the program knows about a framework.
 pub struct FrameworkSpec {
-    /// Its key under `frameworks`, which is also the Python module that it is imported as.
+    /// The framework's key in the recipe's `frameworks` table, which is also its Python module.
     pub name: &'static str,
     /// Other keys for it under `frameworks`.
     pub aliases: &'static [&'static str],
@@ -13,7 +18,7 @@ pub struct FrameworkSpec {
 
     /// The project that is installed for it.
     pub project: CudaTemplate,
-    /// Whether naming the project under `pip` is the same as naming the framework.
+    /// Whether listing the project under the recipe's `pip` key also selects the framework.
     pub recognised_under_pip: bool,
     /// The extra that installs CUDA as wheels.
     pub cuda_wheels_extra: Option<CudaTemplate>,
@@ -23,14 +28,15 @@ pub struct FrameworkSpec {
     pub from_source: bool,
     /// Projects that are installed with it because it needs them to compile or to run.
     pub extra_requirements: &'static [&'static str],
-    /// Wheels that share the frameworks' layer with it.
+    /// Other wheels that go in the same image layer as the frameworks.
     pub layer_wheels: ProjectNames,
 
     /// The table of its builds, if it has any that install CUDA as wheels.
     pub(super) builds_csv: Option<&'static str>,
     /// What it needs of the image's toolkit. `check` reports the first need that is not met.
     pub needs: &'static [ToolkitNeed],
-    /// Its releases for each CUDA major, if neither `builds_csv` nor the project's name says so.
+    /// Which releases work with each CUDA major version. It is empty if `builds_csv` or the
+    /// project's name already tells.
     pub releases: &'static [FrameworkReleases],
     /// Whether `needs` and `releases` also apply to a copy that comes with the base image.
     pub checked_in_base: bool,
@@ -41,7 +47,8 @@ pub struct FrameworkSpec {
     pub dependencies: ProjectNames,
     /// Projects that `diff` ranks as frameworks, besides `project` and `layer_wheels`.
     pub related: ProjectNames,
-    /// A line of a report that starts with one of these is read as a row of a package list.
+    /// In a bug report that a user pastes, a line that starts with one of these prefixes is read as
+    /// a row of a package list.
     pub report_prefixes: &'static [&'static str],
     /// A glob in the module's folder that only the GPU build matches. `verify` ignores other
     /// builds.
@@ -89,10 +96,10 @@ impl FrameworkSpec {
     }
 
     /// Returns the framework's releases for a CUDA major, or for the nearest major that is known.
-    pub fn releases_for(&self, cuda: u32) -> Option<&'static FrameworkReleases> {
+    pub fn releases_for(&self, cuda_major: u32) -> Option<&'static FrameworkReleases> {
         self.releases
             .iter()
-            .min_by_key(|releases| releases.cuda.abs_diff(cuda))
+            .min_by_key(|releases| releases.cuda.abs_diff(cuda_major))
     }
 }
 
@@ -100,7 +107,7 @@ impl FrameworkSpec {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ToolkitNeed {
     Libraries,
-    /// The framework imports without them, but many of its kernels do not compile.
+    /// Without the headers the framework can be imported, but many of its kernels do not compile.
     Headers,
     Nvcc,
     /// The framework links against `libcuda`, so it needs the stub wherever there is no driver.
@@ -111,7 +118,7 @@ pub enum ToolkitNeed {
 pub struct FrameworkReleases {
     pub(super) versions: &'static str,
     pub cuda: u32,
-    /// The major of the image's cuDNN that they load.
+    /// The major version of the image's cuDNN that these releases load.
     pub cudnn: Option<u32>,
 }
 
@@ -139,8 +146,8 @@ impl CudaTemplate {
         }
     }
 
-    /// Returns whether `name` is this name for some CUDA version. What follows the major is not
-    /// compared, since old projects have the minor version there.
+    /// Returns whether `name` fits the template for some CUDA version. Only the text before
+    /// `{major}` is compared, so `cupy-cuda{major}x` also matches the older `cupy-cuda117`.
     pub fn matches(self, name: &str) -> bool {
         match self.0.split_once('{') {
             Some((prefix, _)) => name.starts_with(prefix),

@@ -14,9 +14,12 @@ pub struct Gpu {
     pub name: String,
     #[serde(rename = "compute_capability")]
     pub sm: Sm,
+    /// The name of the GPU generation, such as `Hopper`. It is empty for a stand-in.
     pub architecture: String,
+    /// The first CUDA toolkit that compiles for this GPU.
     #[serde(deserialize_with = "optional")]
     pub first_cuda: Option<CudaVersion>,
+    /// The last CUDA toolkit that compiles for this GPU, or `None` if no end is known.
     #[serde(deserialize_with = "optional")]
     pub last_cuda: Option<CudaVersion>,
     #[serde(deserialize_with = "optional")]
@@ -25,12 +28,13 @@ pub struct Gpu {
     pub other_names: String,
 }
 
-/// Whether a GPU runs the server builds of CUDA, which are the ones that cudabox installs. Jetson
-/// boards long had only their own builds, in JetPack.
+/// Whether a GPU runs the CUDA builds for servers and PCs, which cudabox installs. Older Jetson
+/// boards run only the separate builds in JetPack, their own SDK.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ServerCuda {
     Always,
-    /// The GPU runs them from this CUDA release on, if the board has this JetPack version.
+    /// The GPU runs the server builds from this CUDA release on, if the board has this JetPack
+    /// version.
     Since {
         cuda: CudaVersion,
         jetpack: &'static str,
@@ -88,7 +92,7 @@ impl Gpu {
         }
         if let Some(gpu) = Self::all()
             .iter()
-            .find(|gpu| gpu.products().any(|product| words(product) == query))
+            .find(|gpu| gpu.product_names().any(|product| words(product) == query))
         {
             return vec![gpu];
         }
@@ -101,7 +105,7 @@ impl Gpu {
         matches.into_iter().map(|(gpu, _)| gpu).collect()
     }
 
-    fn products(&self) -> impl Iterator<Item = &str> {
+    fn product_names(&self) -> impl Iterator<Item = &str> {
         self.other_names.split_terminator(" | ")
     }
 
@@ -141,13 +145,18 @@ impl Gpu {
 
     pub fn forward_compatibility(&self) -> ForwardCompatibility {
         let name = self.short_name();
-        let numbered = |family: &&str| {
+        let is_followed_by_number = |family: &&str| {
             name.strip_prefix(family)
                 .is_some_and(|rest| rest.starts_with(char::is_numeric))
         };
+        // NVIDIA supports `cuda-compat` on data-center GPUs, such as the A100, and not on consumer
+        // ones.
         if name.starts_with("GeForce") || name.starts_with("TITAN") {
             ForwardCompatibility::Refused
-        } else if name.starts_with("Tesla") || ["A", "L", "H", "B", "GH", "GB"].iter().any(numbered)
+        } else if name.starts_with("Tesla")
+            || ["A", "L", "H", "B", "GH", "GB"]
+                .iter()
+                .any(is_followed_by_number)
         {
             ForwardCompatibility::Allowed
         } else {
@@ -156,8 +165,8 @@ impl Gpu {
     }
 }
 
-/// Splits a name into its distinguishing words. `RTX4090`, `rtx 4090` and `GeForce RTX 4090` give
-/// the same ones.
+/// Splits a name into its distinguishing words. `RTX4090`, `rtx 4090` and `GeForce RTX 4090` all
+/// become `["rtx", "4090"]`.
 fn words(name: &str) -> Vec<String> {
     // Upper case keeps the "ti" in "titan" from being split off.
     let mut spaced = name.to_lowercase().replace("titan", "TITAN");

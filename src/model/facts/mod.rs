@@ -1,4 +1,5 @@
-//! Holds the compatibility data, as tables compiled into the program. Every row names its source.
+//! Records which GPUs, drivers, CUDA toolkits, distros and Python frameworks work together. The
+//! data is in CSV tables that are compiled into the program. Every row cites its source.
 //!
 //! An empty cell means unknown, never "no". `docs/reference/compatibility-data.md` describes the
 //! columns.
@@ -31,6 +32,7 @@ pub use packages::{
 };
 pub use toolkit::{CudnnRelease, ToolkitRelease};
 
+/// Parses the rows of a CSV table.
 fn load<T: DeserializeOwned>(table: &str) -> Vec<T> {
     let rows = csv::Reader::from_reader(table.as_bytes()).into_deserialize();
     rows.collect::<Result<_, _>>()
@@ -47,8 +49,8 @@ fn word_list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
         .collect()
 }
 
-/// Deserializes a cell that has no value if it is empty, `none`, or `current` for a range with no
-/// known end.
+/// Deserializes a cell as `None` if it is empty, `none` or `current`. The tables use `current` for
+/// a range with no known end.
 fn optional<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     cell: D,
 ) -> Result<Option<T>, D::Error> {

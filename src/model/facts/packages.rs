@@ -1,5 +1,8 @@
 //! Records what Python packages need but do not declare: the torch that they were built for, and
 //! the CUDA that they load.
+//!
+//! A project is a package name on a Python index. A torch companion is a project that is compiled
+//! against particular versions of torch, such as torchaudio.
 
 use std::sync::LazyLock;
 
@@ -41,7 +44,8 @@ impl TorchCompanion {
             .rfind(|row| row.project == *project && specifiers_overlap(&row.torch, torch))
     }
 
-    /// Returns the versions of torch that this row's releases within `versions` were built for.
+    /// Narrows this row to the project's releases that match `versions`, and returns the versions
+    /// of torch that those releases were built for.
     pub fn torch_for(&self, versions: &VersionSpecifiers) -> VersionSpecifiers {
         if !self.is_numbered_as_torch() {
             return self.torch.clone();
@@ -55,13 +59,13 @@ impl TorchCompanion {
         }
     }
 
-    /// Returns whether every release of the project requires its torch, so that a resolver needs no
-    /// help.
+    /// Returns whether every release of the project declares which torch it requires. If so, a
+    /// dependency resolver needs no extra constraint.
     pub fn declares_its_torch(&self) -> bool {
         self.project.as_ref() == "torchvision"
     }
 
-    /// Returns whether each release has the same version number as its torch.
+    /// Returns whether each release has the same version number as the torch it was built for.
     pub fn is_numbered_as_torch(&self) -> bool {
         self.versions == self.torch && upper_bound(&self.versions).is_some()
     }
@@ -73,6 +77,7 @@ impl TorchCompanion {
 pub struct CudaDependent {
     pub project: PackageName,
     pub versions: VersionSpecifiers,
+    /// The CUDA major version that these releases load.
     pub cuda: u32,
 }
 
@@ -138,6 +143,8 @@ pub fn cuda_in_name(project: &str) -> Option<u32> {
 /// Returns whether a package is one of CUDA's libraries or installs them, so that it works beside
 /// any toolkit.
 pub fn bundles_cuda(project: &str) -> bool {
+    // A name such as `nvidia-dali-cuda120` marks a product built for one CUDA version, and not a
+    // CUDA library.
     let is_library = project.starts_with("nvidia-") && !project.contains("-cuda1");
     is_library || project.starts_with("jax-cuda")
 }
@@ -148,8 +155,9 @@ pub fn release_of(version: &Version) -> Version {
 }
 
 /// Returns whether some release meets both sets of specifiers.
-pub fn specifiers_overlap(a: &VersionSpecifiers, b: &VersionSpecifiers) -> bool {
-    !release_specifiers_to_ranges(a.clone()).is_disjoint(&release_specifiers_to_ranges(b.clone()))
+pub fn specifiers_overlap(left: &VersionSpecifiers, right: &VersionSpecifiers) -> bool {
+    !release_specifiers_to_ranges(left.clone())
+        .is_disjoint(&release_specifiers_to_ranges(right.clone()))
 }
 
 /// Returns the first `<` specifier.
@@ -164,7 +172,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_states_its_cuda_in_many_spellings() {
+    fn the_cuda_major_is_read_from_each_style_of_project_name() {
         for (name, major) in [
             ("cudf-cu12", Some(12)),
             ("cupy-cuda13x", Some(13)),

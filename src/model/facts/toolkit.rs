@@ -1,4 +1,6 @@
 //! Describes the releases of the CUDA toolkit and of cuDNN. Both tables list the oldest first.
+//!
+//! A series is a major and minor version: CUDA 12.9.0 and 12.9.1 are both in the series 12.9.
 
 use std::sync::LazyLock;
 
@@ -22,11 +24,13 @@ pub struct ToolkitRelease {
     pub driver_floor: DriverVersion,
     pub gcc_min: GccVersion,
     pub gcc_max: GccVersion,
+    /// The newest glibc that the release's headers compile against.
     #[serde(deserialize_with = "optional")]
     pub glibc_max: Option<GlibcVersion>,
     pub sm_min: Sm,
     #[serde(deserialize_with = "word_list")]
     pub sm_list: Vec<Sm>,
+    /// The file name of the release's `.run` installer.
     #[serde(deserialize_with = "optional")]
     pub runfile: Option<String>,
 }
@@ -45,15 +49,17 @@ impl ToolkitRelease {
     /// Returns the row of this release, or else the newest row of its series.
     pub fn of(version: &CudaVersion) -> Option<&'static Self> {
         let newest_with_prefix = |prefix: &CudaVersion| {
-            let up_to =
+            let rows_up_to_prefix =
                 &Self::all()[..Self::all().partition_point(|row| !prefix.is_below(&row.cuda))];
-            up_to.last().filter(|row| prefix.is_prefix_of(&row.cuda))
+            rows_up_to_prefix
+                .last()
+                .filter(|row| prefix.is_prefix_of(&row.cuda))
         };
         newest_with_prefix(version).or_else(|| newest_with_prefix(&version.series()))
     }
 
-    /// Returns the oldest driver that runs `version`. For an unlisted version it follows from the
-    /// major.
+    /// Returns the oldest driver that runs `version`. An unlisted version gets the answer for the
+    /// newest release with the same major version.
     pub fn minimum_driver(version: &CudaVersion) -> Option<&'static DriverVersion> {
         Self::of(version)
             .or_else(|| Self::of(&version.truncated(1)))
@@ -63,7 +69,7 @@ impl ToolkitRelease {
     /// Returns the newest release of each series, newest first.
     pub fn series() -> impl Iterator<Item = &'static Self> {
         Self::all()
-            .chunk_by(|a, b| a.cuda.parts()[..2] == b.cuda.parts()[..2])
+            .chunk_by(|left, right| left.cuda.parts()[..2] == right.cuda.parts()[..2])
             .rev()
             .filter_map(<[_]>::last)
     }
@@ -73,8 +79,9 @@ impl ToolkitRelease {
         CudaVersion::new(&[11, 4, 2])
     }
 
-    /// Returns whether the release has a `cuda_compat` archive for servers. Earlier ones have it
-    /// only for Jetson boards, and from 13.4 it is published with the drivers.
+    /// Returns whether the release has a `cuda_compat` archive for servers. Releases before 13.1
+    /// have the archive only for Jetson boards. From 13.4 the archive is published with the
+    /// drivers.
     pub fn has_compat_archive(version: &CudaVersion) -> bool {
         version.major() == 13 && (1..=3).contains(&version.minor())
     }
@@ -112,11 +119,13 @@ impl CudnnRelease {
     }
 
     /// Returns the first version that no longer supports `gpu`, if earlier versions did.
+    // RENAME: first_without_support_for
     pub fn first_without(gpu: Sm) -> Option<CudnnVersion> {
         let last = Self::all().iter().rposition(|row| row.runs_on(gpu))?;
         let last_supported = &Self::all()[last].cudnn;
         let first_unsupported = &Self::all().get(last + 1)?.cudnn;
 
+        // Keep the patch number only if support ended in the middle of a series.
         Some(first_unsupported.truncated(
             if last_supported.series() == first_unsupported.series() {
                 3
