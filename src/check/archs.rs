@@ -1,4 +1,7 @@
 //! Chooses and checks the GPU architectures that extensions are compiled for.
+//!
+//! An extension is a Python package that is built from source, such as a PyTorch CUDA extension. A
+//! target is a machine (a GPU and a driver) that the image must run on.
 
 use std::collections::BTreeSet;
 
@@ -7,27 +10,28 @@ use crate::model::version::CudaVersion;
 use crate::model::{Cause, Finding};
 use crate::recipe::Recipe;
 
-/// Returns the architectures that extensions are compiled for, and adds any problems with them to
-/// `findings`.
+/// Returns the architectures that extensions are compiled for, and adds any problems to `findings`.
+/// `release` is `None` if cudabox has no data on the toolkit's version.
 ///
-/// They are the recipe's `archs`, or else the nearest one to each target GPU that nvcc supports.
+/// The recipe's `archs` are used if it has any. Otherwise each target GPU gets the newest
+/// architecture that nvcc supports and that is not newer than the GPU.
 pub fn resolve_archs(
     recipe: &Recipe,
     release: Option<&ToolkitRelease>,
     findings: &mut Vec<Finding>,
 ) -> Vec<CodeArch> {
     if recipe.archs.is_empty() {
-        let nearest = |gpu: &Gpu| {
-            let known = release
+        let nearest_supported_arch = |gpu: &Gpu| {
+            let newest_supported_sm = release
                 .and_then(|release| release.sm_list.iter().filter(|sm| **sm <= gpu.sm).max());
-            let sm = known.copied().unwrap_or(gpu.sm);
+            let sm = newest_supported_sm.copied().unwrap_or(gpu.sm);
             CodeArch {
                 sm,
                 suffix: None,
                 ptx: !sm.cubin_runs_on(gpu.sm),
             }
         };
-        return BTreeSet::from_iter(recipe.gpus().map(nearest))
+        return BTreeSet::from_iter(recipe.gpus().map(nearest_supported_arch))
             .into_iter()
             .collect();
     }
@@ -37,12 +41,14 @@ pub fn resolve_archs(
         && recipe.cuda.profile.has_nvcc()
     {
         for arch in &recipe.archs {
-            let first = CudaVersion::new(match arch.suffix {
+            // Family targets such as `sm_100f` need CUDA 12.9, and targets such as `sm_90a` need
+            // 12.0.
+            let first_cuda_with_suffix = CudaVersion::new(match arch.suffix {
                 Some('f') => &[12, 9],
                 Some(_) => &[12, 0],
                 None => &[0],
             });
-            if !release.sm_list.contains(&arch.sm) || release.cuda < first {
+            if !release.sm_list.contains(&arch.sm) || release.cuda < first_cuda_with_suffix {
                 let cause = if arch.sm < release.sm_min {
                     Cause::GpuTooOldForToolkit
                 } else {

@@ -1,5 +1,11 @@
 //! Lists the published builds of a framework that a recipe allows, and checks each one against the
 //! rest of the recipe.
+//!
+//! A build is one release of a framework for one CUDA version, such as torch 2.9.1 for CUDA 12.8.
+//! Its variant is the label of that CUDA version, such as `cu128`. The variant `local` asks for a
+//! framework that loads the image's CUDA toolkit. The tables are the compatibility data built into
+//! cudabox. A series is a `major.minor` version, such as 12.9. Companion packages, such as
+//! torchvision, work with only some builds.
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
@@ -20,7 +26,7 @@ pub struct BuildCandidate {
     /// Whether the build passes every check that does not depend on the Python version.
     pub fits: bool,
     /// Whether a release newer than the tables could be installed in place of this one.
-    open_ended: bool,
+    allows_newer_release: bool,
 }
 
 /// Returns where the recipe asks for `framework`, under `frameworks` or else under `pip`.
@@ -53,30 +59,31 @@ fn matching_builds(
         .variant
         .as_deref()
         .filter(|variant| *variant != "local");
-    let of_variant = || {
+    let builds_of_variant = || {
         framework
             .builds()
             .iter()
             .filter(|build| variant.is_none_or(|name| name == build.variant))
     };
-    let listed: Vec<_> = of_variant()
+    let listed: Vec<_> = builds_of_variant()
         .filter(|build| requested.version.contains(&build.version))
         .collect();
     if !listed.is_empty() {
         return listed;
     }
     // The tables omit some patch releases. Those are built like the rest of their series.
-    let pinned = requested
+    let pinned_series = requested
         .version
         .iter()
         .find(|specifier| is_pin(specifier))
         .map(|pin| series_of(pin.version()));
-    of_variant()
-        .filter(|build| Some(build.series()) == pinned)
+    builds_of_variant()
+        .filter(|build| Some(build.series()) == pinned_series)
         .collect()
 }
 
 fn uses_toolkit(requested: &RequestedFramework, build: &FrameworkBuild) -> bool {
+    // A build without a variant has no CUDA wheels of its own.
     build.variant.is_empty() || requested.variant.as_deref() == Some("local")
 }
 
@@ -93,6 +100,7 @@ pub fn framework_needing_cudnn_8(recipe: &Recipe) -> Option<Framework> {
 /// Returns the builds of `framework` that the recipe allows, oldest first.
 pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<BuildCandidate> {
     let requested = &recipe.frameworks[&framework];
+    // The version in the base image is unknown until locking.
     if requested.from_base && requested.version.is_empty() {
         return Vec::new();
     }
@@ -110,21 +118,21 @@ pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<B
         allowed.clone()
     };
     let newest = |builds: &[&FrameworkBuild]| builds.last().map(|build| build.version.clone());
-    let open_ended = requested.version.is_empty() && newest(&builds) == newest(&allowed);
+    let allows_newer_release = requested.version.is_empty() && newest(&builds) == newest(&allowed);
 
     let to_candidate = |build| {
         let uses_toolkit = uses_toolkit(requested, build);
         let fits = suits_companions
             && companions::tensorflow_conflict(recipe, build).is_none()
             && super::build_runs(recipe, build)
-            && !(uses_toolkit && unmet_need(recipe, stack, build).is_some());
+            && !(uses_toolkit && missing_toolkit_dependency(recipe, stack, build).is_some());
         let on_default_index = build.is_on_default_index(recipe.arch);
         BuildCandidate {
             build,
             on_default_index,
             uses_toolkit,
             fits,
-            open_ended,
+            allows_newer_release,
         }
     };
     builds.into_iter().map(to_candidate).collect()
@@ -177,7 +185,7 @@ impl BuildCandidate {
         // The table follows jax's PyPI classifiers, which lag behind its wheels.
         let jax_may_have_wheel =
             self.build.framework == Framework::Jax && minor == newest_supported + 1;
-        let newer_release_may_fit = self.open_ended && minor > newest_python();
+        let newer_release_may_fit = self.allows_newer_release && minor > newest_python();
         if jax_may_have_wheel || newer_release_may_fit {
             Some(Severity::Warning)
         } else {
@@ -207,7 +215,7 @@ impl BuildCandidate {
             findings.push(Finding::error(Cause::GlibcTooOld, message));
         }
         if self.uses_toolkit
-            && let Some((cause, need)) = unmet_need(recipe, stack, build)
+            && let Some((cause, need)) = missing_toolkit_dependency(recipe, stack, build)
         {
             findings.push(Finding::error(
                 cause,
@@ -238,16 +246,21 @@ pub fn loads_cudnn(build: &FrameworkBuild, cudnn: &CudnnVersion) -> bool {
         Framework::Jax => build.cudnn.contains(&Version::new(
             cudnn.parts().iter().map(|part| u64::from(*part)),
         )),
+        // The TensorFlow releases that bring no CUDA were built against cuDNN 8.
         _ => cudnn.major() == 8,
     }
 }
 
 /// Returns what the image lacks for a build that loads the image's CUDA and cuDNN.
-fn unmet_need(recipe: &Recipe, stack: &Stack, build: &FrameworkBuild) -> Option<(Cause, String)> {
+fn missing_toolkit_dependency(
+    recipe: &Recipe,
+    stack: &Stack,
+    build: &FrameworkBuild,
+) -> Option<(Cause, String)> {
     let toolkit = stack.toolkit();
     let profile = recipe.cuda.profile;
     let is_jax = build.framework == Framework::Jax;
-    let needed = || {
+    let needed_cudnn = || {
         if is_jax {
             build.cudnn.to_string()
         } else {
@@ -271,12 +284,12 @@ fn unmet_need(recipe: &Recipe, stack: &Stack, build: &FrameworkBuild) -> Option<
     match &stack.cudnn {
         None => Some((
             Cause::CudnnMissing,
-            format!("cuDNN {}, and the recipe has none", needed()),
+            format!("cuDNN {}, and the recipe has none", needed_cudnn()),
         )),
         Some(cudnn) if loads_cudnn(build, &cudnn.version) => None,
         Some(cudnn) => Some((
             Cause::CudnnVersionMismatch,
-            format!("cuDNN {}, not {}", needed(), cudnn.version),
+            format!("cuDNN {}, not {}", needed_cudnn(), cudnn.version),
         )),
     }
 }

@@ -1,5 +1,9 @@
-//! Checks the packages under `pip` that work with only some builds of a framework. These are
-//! torch's companions, such as torchvision, and triton.
+//! Checks the packages under `pip` that work with only some builds of a framework: triton, and
+//! torch's companions such as torchvision.
+//!
+//! A companion is compiled against one torch release. A build is one release of a framework for one
+//! CUDA version, such as torch 2.9.1 for CUDA 12.8. The tables are the compatibility data built
+//! into cudabox. A series is a `major.minor` version, such as 12.9.
 
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{PackageName, Requirement};
@@ -10,16 +14,17 @@ use crate::model::versions_of;
 use crate::recipe::Recipe;
 
 /// A companion package of torch that the recipe lists under `pip`.
-pub struct NamedCompanion {
+pub struct RequestedCompanion {
     pub name: PackageName,
     versions: VersionSpecifiers,
-    /// The torch versions that its allowed releases were built for, limited to those that the
-    /// recipe allows.
+    /// The torch versions that this companion can be used with. There is one range for each of
+    /// `rows`, narrowed to the torch versions that the recipe allows.
     torch: Vec<VersionSpecifiers>,
+    /// The table rows for the companion's releases that match `versions`.
     rows: Vec<&'static TorchCompanion>,
 }
 
-impl NamedCompanion {
+impl RequestedCompanion {
     /// Returns the recipe's companion packages that the table knows.
     ///
     /// Returns none if torch is overridden or comes from the base image, because only `lock` can
@@ -65,8 +70,8 @@ impl NamedCompanion {
             .any(|range| range.contains(&build.version))
     }
 
-    /// Returns whether the companion suits any release in the series of `build`. The tables omit
-    /// some patch releases, so another one of the series represents them.
+    /// Returns whether the companion suits any torch release in the series of `build`, such as
+    /// 2.9.* for 2.9.1. This is needed because the tables omit some patch releases.
     fn suits_series(&self, build: &FrameworkBuild) -> bool {
         let series = VersionSpecifier::equals_star_version(Version::new(build.series())).into();
         self.torch
@@ -75,8 +80,8 @@ impl NamedCompanion {
     }
 }
 
-fn intersection(a: &VersionSpecifiers, b: &VersionSpecifiers) -> VersionSpecifiers {
-    a.iter().chain(b.iter()).cloned().collect()
+fn intersection(left: &VersionSpecifiers, right: &VersionSpecifiers) -> VersionSpecifiers {
+    left.iter().chain(right.iter()).cloned().collect()
 }
 
 /// Returns the versions that a `pip` line allows after overrides, or `None` if its marker excludes
@@ -95,20 +100,20 @@ pub fn compatible_torch_builds(
     recipe: &Recipe,
     builds: &[&'static FrameworkBuild],
 ) -> Vec<&'static FrameworkBuild> {
-    let named = NamedCompanion::all(recipe);
-    let passing = |suits: fn(&NamedCompanion, &FrameworkBuild) -> bool| {
+    let companions = RequestedCompanion::all(recipe);
+    let builds_where = |suits: fn(&RequestedCompanion, &FrameworkBuild) -> bool| {
         Vec::from_iter(
             builds
                 .iter()
                 .copied()
-                .filter(|build| named.iter().all(|companion| suits(companion, build))),
+                .filter(|build| companions.iter().all(|companion| suits(companion, build))),
         )
     };
-    let exact = passing(NamedCompanion::suits_release);
-    if exact.is_empty() {
-        passing(NamedCompanion::suits_series)
+    let exact_matches = builds_where(RequestedCompanion::suits_release);
+    if exact_matches.is_empty() {
+        builds_where(RequestedCompanion::suits_series)
     } else {
-        exact
+        exact_matches
     }
 }
 
@@ -117,7 +122,7 @@ pub fn torch_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String>
     if build.framework != Framework::Torch {
         return None;
     }
-    let companion = NamedCompanion::all(recipe)
+    let companion = RequestedCompanion::all(recipe)
         .into_iter()
         .find(|companion| !companion.suits_series(build))?;
     let label = format!(
@@ -142,14 +147,15 @@ pub fn torch_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String>
 
 /// Explains why the recipe's triton cannot run with this TensorFlow build, if it cannot.
 pub fn tensorflow_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
-    let safe = VersionSpecifier::less_than_version(build.crashing_triton.clone()?).into();
+    let safe_triton_versions =
+        VersionSpecifier::less_than_version(build.crashing_triton.clone()?).into();
     let lines = recipe
         .pip
         .iter()
         .filter(|line| line.name.as_ref() == "triton");
     let versions = lines
         .filter_map(|line| requested_versions(recipe, line))
-        .find(|versions| !specifiers_overlap(versions, &safe))?;
+        .find(|versions| !specifiers_overlap(versions, &safe_triton_versions))?;
     Some(format!(
         "importing triton{} crashes Python beside {build}",
         format_specifiers(&versions)

@@ -24,9 +24,9 @@ pub fn check_driver_packages(recipe: &Recipe) -> Vec<Finding> {
     findings
 }
 
-/// Returns the item of `apt` that names the package, or else the whole key.
+/// Returns the location of the package in the recipe's `apt` list, or else that of the `apt` key.
 fn package_span(recipe: &Recipe, name: &str) -> Option<Span> {
-    let names_package = |item: &Span| {
+    let mentions_package = |item: &Span| {
         let text = item.source.text.get(item.range.clone());
         text.is_some_and(|text| {
             text.split([' ', ',', '=', '"', '\'', '\n'])
@@ -34,5 +34,7 @@ fn package_span(recipe: &Recipe, name: &str) -> Option<Span> {
         })
     };
     let mut items = (0..).map_while(|index| recipe.span_of(&format!("apt.{index}")));
-    items.find(names_package).or_else(|| recipe.span_of("apt"))
+    items
+        .find(mentions_package)
+        .or_else(|| recipe.span_of("apt"))
 }

@@ -1,5 +1,9 @@
 //! Defines the edits that `check` can suggest. An edit can be applied to a copy of the recipe,
 //! described in a hint, or written as `--set` values.
+//!
+//! `--set KEY=VALUE` overrides a recipe key on the command line, and `KEY=` removes the key. A
+//! target is a machine (a GPU and a driver) that the image must run on. A series is a `major.minor`
+//! version, such as 12.9.
 
 use std::collections::BTreeSet;
 
@@ -18,25 +22,27 @@ use crate::recipe::{
 /// One edit to a recipe. Each `usize` is an index into the recipe's toolkits or targets.
 #[derive(Clone, PartialEq)]
 pub enum RecipeEdit {
-    AnyGcc,
-    AnyNccl,
+    AutoGcc,
+    LatestNccl,
     Cudnn(VersionReq<CudnnKind>),
     Python(PythonVersion),
     InstallMethod(usize, InstallMethod),
     Cuda(usize, VersionReq<CudaKind>),
     /// Sets a framework to a `major.minor` series, or to the latest version if that is `None`.
     Framework(Framework, Option<[u64; 2]>),
+    /// Sets `profile: devel`, which has both nvcc and CUDA's libraries.
     Devel,
-    NoTool(Tool),
-    NoAptDrivers,
-    NoVariable(String),
-    NoArchs,
+    RemoveTool(Tool),
+    RemoveAptDrivers,
+    RemoveVariable(String),
+    RemoveArchs,
     Os(&'static Distro),
+    /// Sets a target's driver, or removes it if the version is `None`.
     Driver(usize, Option<DriverVersion>),
-    NoPackage(PackageName),
-    NoFramework(Framework),
-    NoToolkit(usize),
-    NoTarget(usize),
+    RemovePackage(PackageName),
+    RemoveFramework(Framework),
+    RemoveToolkit(usize),
+    RemoveTarget(usize),
 }
 
 /// Returns a copy of `recipe` with `edits` applied.
@@ -47,8 +53,8 @@ pub fn apply_edits<'a>(recipe: &Recipe, edits: impl IntoIterator<Item = &'a Reci
     for edit in edits {
         let toolkits = &mut recipe.cuda.toolkits;
         match edit.clone() {
-            RecipeEdit::AnyGcc => recipe.gcc = None,
-            RecipeEdit::AnyNccl => recipe.nccl = Some(VersionReq::Newest),
+            RecipeEdit::AutoGcc => recipe.gcc = None,
+            RecipeEdit::LatestNccl => recipe.nccl = Some(VersionReq::Newest),
             RecipeEdit::Cudnn(version) => {
                 let from = recipe
                     .cudnn
@@ -79,18 +85,18 @@ pub fn apply_edits<'a>(recipe: &Recipe, edits: impl IntoIterator<Item = &'a Reci
                 recipe.frameworks.insert(framework, requested);
             }
             RecipeEdit::Devel => recipe.cuda.profile = Profile::Devel,
-            RecipeEdit::NoTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
-            RecipeEdit::NoAptDrivers => {
+            RecipeEdit::RemoveTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
+            RecipeEdit::RemoveAptDrivers => {
                 recipe.apt.retain(|package| !installs_driver(&package.name))
             }
-            RecipeEdit::NoVariable(name) => recipe.env.retain(|(other, _)| *other != name),
-            RecipeEdit::NoArchs => recipe.archs.clear(),
+            RecipeEdit::RemoveVariable(name) => recipe.env.retain(|(other, _)| *other != name),
+            RecipeEdit::RemoveArchs => recipe.archs.clear(),
             RecipeEdit::Os(os) => recipe.os = os,
             RecipeEdit::Driver(index, driver) => recipe.targets[index].driver = driver,
-            RecipeEdit::NoPackage(name) => recipe.pip.retain(|line| line.name != name),
-            RecipeEdit::NoFramework(framework) => drop(recipe.frameworks.remove(&framework)),
-            RecipeEdit::NoToolkit(index) => drop(toolkits.remove(index)),
-            RecipeEdit::NoTarget(index) => drop(recipe.targets.remove(index)),
+            RecipeEdit::RemovePackage(name) => recipe.pip.retain(|line| line.name != name),
+            RecipeEdit::RemoveFramework(framework) => drop(recipe.frameworks.remove(&framework)),
+            RecipeEdit::RemoveToolkit(index) => drop(toolkits.remove(index)),
+            RecipeEdit::RemoveTarget(index) => drop(recipe.targets.remove(index)),
         }
     }
     recipe
@@ -132,7 +138,7 @@ impl RecipeEdit {
     /// Describes this edit for a hint. `edits` holds all the edits that the hint suggests.
     pub fn describe(&self, recipe: &Recipe, edits: &[RecipeEdit]) -> String {
         let toolkits = &recipe.cuda.toolkits;
-        let target = |index: &usize| {
+        let target_label = |index: &usize| {
             recipe.targets[*index]
                 .gpu
                 .as_ref()
@@ -140,8 +146,8 @@ impl RecipeEdit {
         };
         let without_file = |has_file: bool| if has_file { " without its `file`" } else { "" };
         match self {
-            Self::AnyGcc => "set `gcc: auto`".into(),
-            Self::AnyNccl => "set `nccl: latest`".into(),
+            Self::AutoGcc => "set `gcc: auto`".into(),
+            Self::LatestNccl => "set `nccl: latest`".into(),
             Self::Cudnn(version) => {
                 let has_file = recipe
                     .cudnn
@@ -152,9 +158,9 @@ impl RecipeEdit {
             Self::Python(version) => format!("set `python: {version}`"),
             Self::InstallMethod(index, from) => {
                 let RequestedToolkit { version, file, .. } = &toolkits[*index];
-                let has_more = has_cuda_key(recipe, &["from", "profile", "tools"]);
+                let has_other_cuda_keys = has_cuda_key(recipe, &["from", "profile", "tools"]);
                 match toolkits.len() {
-                    1 if has_more => format!(
+                    1 if has_other_cuda_keys => format!(
                         "set `from: {from}` under `cuda`{}",
                         without_file(file.is_some())
                     ),
@@ -191,8 +197,8 @@ impl RecipeEdit {
                 )
             }
             Self::Devel => "set `profile: devel`".into(),
-            Self::NoTool(tool) => format!("remove {tool} from `tools`"),
-            Self::NoAptDrivers => {
+            Self::RemoveTool(tool) => format!("remove {tool} from `tools`"),
+            Self::RemoveAptDrivers => {
                 let drivers = recipe
                     .apt
                     .iter()
@@ -202,8 +208,8 @@ impl RecipeEdit {
                     join_words(drivers.map(|package| format!("`{}`", package.name)), "and")
                 )
             }
-            Self::NoVariable(name) => format!("remove {name} from `env`"),
-            Self::NoArchs => "remove `archs`".into(),
+            Self::RemoveVariable(name) => format!("remove {name} from `env`"),
+            Self::RemoveArchs => "remove `archs`".into(),
             Self::Os(os) => format!("set `os: {}`", os.id()),
             Self::Driver(index, Some(driver)) => {
                 let verb = if recipe.targets[*index].driver.as_ref() < Some(driver) {
@@ -212,48 +218,52 @@ impl RecipeEdit {
                     "downgrade"
                 };
                 let which_target = if recipe.targets.len() > 1 {
-                    format!(" for {}", target(index))
+                    format!(" for {}", target_label(index))
                 } else {
                     String::new()
                 };
                 format!("{verb} the driver to {driver}{which_target}")
             }
-            Self::Driver(index, None) => format!("remove the `driver` of {}", target(index)),
-            Self::NoPackage(name) => format!("move {name} to another image"),
-            Self::NoFramework(framework) => format!("move {framework} to another image"),
-            Self::NoToolkit(index) => format!("remove CUDA {}", toolkits[*index].version),
-            Self::NoTarget(index) => format!("remove {} from `targets`", target(index)),
+            Self::Driver(index, None) => format!("remove the `driver` of {}", target_label(index)),
+            Self::RemovePackage(name) => format!("move {name} to another image"),
+            Self::RemoveFramework(framework) => format!("move {framework} to another image"),
+            Self::RemoveToolkit(index) => format!("remove CUDA {}", toolkits[*index].version),
+            Self::RemoveTarget(index) => format!("remove {} from `targets`", target_label(index)),
         }
     }
 }
 
 /// Returns the `--set` values that apply `edits`.
-pub fn set_values(recipe: &Recipe, edits: &[RecipeEdit]) -> Vec<String> {
-    let after = apply_edits(recipe, edits);
+pub fn set_arguments(recipe: &Recipe, edits: &[RecipeEdit]) -> Vec<String> {
+    let edited = apply_edits(recipe, edits);
     let is_written = |key: &str| recipe.span_of(key).is_some();
     let clear_if_written = |key: &str| is_written(key).then(|| format!("{key}="));
-    let mut set = Vec::new();
+    let mut arguments = Vec::new();
     for edit in edits {
         match edit {
-            RecipeEdit::AnyGcc => set.push("gcc=auto".into()),
-            RecipeEdit::AnyNccl => set.push("nccl=latest".into()),
+            RecipeEdit::AutoGcc => arguments.push("gcc=auto".into()),
+            RecipeEdit::LatestNccl => arguments.push("nccl=latest".into()),
             RecipeEdit::Cudnn(version) => {
-                set.push(format!("cudnn.version={version}"));
+                arguments.push(format!("cudnn.version={version}"));
                 if let Some(clear_file) = clear_if_written("cudnn.file") {
-                    set.extend(clear_if_written("cudnn.from"));
-                    set.push(clear_file);
+                    arguments.extend(clear_if_written("cudnn.from"));
+                    arguments.push(clear_file);
                 }
             }
-            RecipeEdit::Python(version) => set.push(format!("python.version={version}")),
-            RecipeEdit::InstallMethod(..) | RecipeEdit::Cuda(..) | RecipeEdit::NoToolkit(_) => {
-                let is_plain =
+            RecipeEdit::Python(version) => arguments.push(format!("python.version={version}")),
+            RecipeEdit::InstallMethod(..) | RecipeEdit::Cuda(..) | RecipeEdit::RemoveToolkit(_) => {
+                let has_one_plain_toolkit =
                     recipe.cuda.toolkits.len() == 1 && !is_written("cuda.version.0.version");
-                set.push(match edit {
-                    RecipeEdit::InstallMethod(_, from) if is_plain => format!("cuda.from={from}"),
-                    RecipeEdit::Cuda(_, version) if is_plain => format!("cuda.version={version}"),
+                arguments.push(match edit {
+                    RecipeEdit::InstallMethod(_, from) if has_one_plain_toolkit => {
+                        format!("cuda.from={from}")
+                    }
+                    RecipeEdit::Cuda(_, version) if has_one_plain_toolkit => {
+                        format!("cuda.version={version}")
+                    }
                     _ => {
                         let has_shared_method = is_written("cuda.from");
-                        let toolkits = after
+                        let toolkits = edited
                             .cuda
                             .toolkits
                             .iter()
@@ -261,49 +271,49 @@ pub fn set_values(recipe: &Recipe, edits: &[RecipeEdit]) -> Vec<String> {
                         format!("cuda.version={}", yaml_list(toolkits))
                     }
                 });
-                set.extend(clear_if_written("cuda.file"));
+                arguments.extend(clear_if_written("cuda.file"));
             }
-            RecipeEdit::Framework(framework, _) | RecipeEdit::NoFramework(framework) => {
+            RecipeEdit::Framework(framework, _) | RecipeEdit::RemoveFramework(framework) => {
                 if !is_only_under_pip(recipe, *framework) {
                     let version = if let RecipeEdit::Framework(_, series) = edit {
                         format_series(*series)
                     } else {
                         "none".into()
                     };
-                    set.push(format!("frameworks.{framework}.version={version}"));
-                    set.extend(clear_if_written(&format!("frameworks.{framework}.variant")));
+                    arguments.push(format!("frameworks.{framework}.version={version}"));
+                    arguments.extend(clear_if_written(&format!("frameworks.{framework}.variant")));
                 }
-                set.extend(pip_set_value(recipe, edits));
+                arguments.extend(pip_set_argument(recipe, edits));
             }
-            RecipeEdit::NoPackage(_) => set.extend(pip_set_value(recipe, edits)),
-            RecipeEdit::Devel => set.push("cuda.profile=devel".into()),
-            RecipeEdit::NoTool(_) => {
-                set.push(format!("cuda.tools={}", yaml_list(&after.cuda.tools)))
+            RecipeEdit::RemovePackage(_) => arguments.extend(pip_set_argument(recipe, edits)),
+            RecipeEdit::Devel => arguments.push("cuda.profile=devel".into()),
+            RecipeEdit::RemoveTool(_) => {
+                arguments.push(format!("cuda.tools={}", yaml_list(&edited.cuda.tools)))
             }
-            RecipeEdit::NoAptDrivers => set.push(format!(
+            RecipeEdit::RemoveAptDrivers => arguments.push(format!(
                 "apt={}",
-                yaml_list(after.apt.iter().map(|package| json!(package.to_string())))
+                yaml_list(edited.apt.iter().map(|package| json!(package.to_string())))
             )),
-            RecipeEdit::NoVariable(name) => set.push(format!("env.{name}=")),
-            RecipeEdit::NoArchs => set.push("archs=".into()),
+            RecipeEdit::RemoveVariable(name) => arguments.push(format!("env.{name}=")),
+            RecipeEdit::RemoveArchs => arguments.push("archs=".into()),
             RecipeEdit::Os(os) => {
-                set.push(format!("os={}", os.id()));
+                arguments.push(format!("os={}", os.id()));
                 if matches!(recipe.base, Base::Image(_)) {
-                    set.push("base=official".into());
+                    arguments.push("base=official".into());
                 }
             }
-            RecipeEdit::Driver(..) | RecipeEdit::NoTarget(_) => {
-                set.push(format!(
+            RecipeEdit::Driver(..) | RecipeEdit::RemoveTarget(_) => {
+                arguments.push(format!(
                     "targets={}",
-                    yaml_list(after.targets.iter().filter_map(target_yaml))
+                    yaml_list(edited.targets.iter().filter_map(target_yaml))
                 ));
             }
         }
     }
 
     let mut seen = BTreeSet::new();
-    set.retain(|text| seen.insert(text.clone()));
-    set
+    arguments.retain(|text| seen.insert(text.clone()));
+    arguments
 }
 
 /// Formats `items` as a one-line YAML list.
@@ -357,8 +367,8 @@ fn target_yaml(target: &Target) -> Option<String> {
 }
 
 /// Returns the `--set` value for `pip`, if one of `edits` affects a package that is listed there.
-fn pip_set_value(recipe: &Recipe, edits: &[RecipeEdit]) -> Option<String> {
-    let old = recipe.pip_lines();
+fn pip_set_argument(recipe: &Recipe, edits: &[RecipeEdit]) -> Option<String> {
+    let old_lines = recipe.pip_lines();
     let is_kept = |line: &&&str| {
         let name = line
             .parse::<Requirement>()
@@ -366,15 +376,15 @@ fn pip_set_value(recipe: &Recipe, edits: &[RecipeEdit]) -> Option<String> {
             .unwrap_or_default();
         !edits.iter().any(|edit| match edit {
             // torchvision and the like would install torch again.
-            RecipeEdit::NoFramework(Framework::Torch) => TORCH_FAMILY.contains(&name.as_str()),
-            RecipeEdit::NoFramework(framework) | RecipeEdit::Framework(framework, _) => {
+            RecipeEdit::RemoveFramework(Framework::Torch) => TORCH_FAMILY.contains(&name.as_str()),
+            RecipeEdit::RemoveFramework(framework) | RecipeEdit::Framework(framework, _) => {
                 Framework::of_project(&name) == Some(*framework)
             }
-            RecipeEdit::NoPackage(package) => package.as_ref() == name,
+            RecipeEdit::RemovePackage(package) => package.as_ref() == name,
             _ => false,
         })
     };
-    let mut lines: Vec<_> = old
+    let mut lines: Vec<_> = old_lines
         .iter()
         .filter(is_kept)
         .map(ToString::to_string)
@@ -385,7 +395,7 @@ fn pip_set_value(recipe: &Recipe, edits: &[RecipeEdit]) -> Option<String> {
         }
         _ => None,
     }));
-    (lines != old).then(|| {
+    (lines != old_lines).then(|| {
         format!(
             "pip={}",
             json!(Vec::from_iter(

@@ -1,4 +1,5 @@
-//! Checks the variables under `env`, where lines copied from install guides often break an image.
+//! Checks the environment variables under a recipe's `env`, where lines copied from install guides
+//! often break an image.
 
 use super::variables;
 use crate::model::Finding;

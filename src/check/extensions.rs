@@ -1,4 +1,8 @@
-//! Checks that the stack can compile the recipe's extensions.
+//! Checks that the chosen CUDA toolkit and torch can compile the recipe's extensions.
+//!
+//! An extension is a Python package that is built from source, such as a PyTorch CUDA extension.
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A
+//! stage is a helper image that the main image copies files from.
 
 use super::Stack;
 use crate::model::facts::Framework;
@@ -9,8 +13,8 @@ use crate::recipe::Recipe;
 /// guessed.
 pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let cuda = stack.toolkit().version.major();
-    let torch = stack
+    let cuda_major = stack.toolkit().version.major();
+    let torch_build = stack
         .frameworks
         .iter()
         .find(|resolved| resolved.framework == Framework::Torch)
@@ -21,13 +25,18 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
         .filter(|extension| extension.needs_compiling())
     {
         let name = &extension.name;
-        let finding = match torch.filter(|_| !extension.is_isolated) {
+        // With build isolation, pip compiles in a fresh environment, so the image's torch is not
+        // involved.
+        let finding = match torch_build.filter(|_| !extension.is_isolated) {
+            // If CUDA comes from the base image and the recipe states no version, the real version
+            // is unknown until locking. `cuda_major` is then only a guess, so no mismatch is
+            // reported.
             Some(build)
-                if build.cuda.major() != cuda
+                if build.cuda.major() != cuda_major
                     && !recipe.versions_left_to_base().contains(&"cuda".into()) =>
             {
                 let message =
-                    format!("{build} refuses to compile {name} with the nvcc of CUDA {cuda}");
+                    format!("{build} refuses to compile {name} with the nvcc of CUDA {cuda_major}");
                 let set = vec![format!("cuda.version={}", build.cuda.major())];
                 Finding {
                     set,
@@ -49,14 +58,16 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
         findings.push(finding.with_span(extension.span.clone()));
     }
 
-    let sets_archs =
+    let sets_arch_list =
         |env: &[(String, _)]| env.iter().any(|(name, _)| name == "TORCH_CUDA_ARCH_LIST");
-    let without_archs = recipe.extensions.iter().find(|extension| {
-        !extension.is_isolated && extension.needs_compiling() && !sets_archs(&extension.env)
+    let extension_without_archs = recipe.extensions.iter().find(|extension| {
+        !extension.is_isolated && extension.needs_compiling() && !sets_arch_list(&extension.env)
     });
-    if let Some(extension) = without_archs
+    // `stack.archs` is empty if the recipe has neither `archs` nor a target GPU.
+    // `extension_archs()` then falls back to a default list, which this note reports.
+    if let Some(extension) = extension_without_archs
         && stack.archs.is_empty()
-        && !sets_archs(&recipe.env)
+        && !sets_arch_list(&recipe.env)
     {
         let archs = join_words(stack.extension_archs(), "and");
         let note = Finding::note(

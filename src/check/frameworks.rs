@@ -1,5 +1,10 @@
 //! Chooses a Python version and a build of each framework, so that they work with each other and
 //! with the rest of the stack.
+//!
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A
+//! build is one release of a framework for one CUDA version, such as torch 2.9.1 for CUDA 12.8. The
+//! tables are the compatibility data built into cudabox. A target is a machine (a GPU and a driver)
+//! that the image must run on.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -16,11 +21,11 @@ use crate::model::version::PythonVersion;
 use crate::model::{Cause, Finding};
 use crate::recipe::Recipe;
 
-const OLDEST_PYTHON: u32 = 8;
+const OLDEST_PYTHON_MINOR: u32 = 8;
 
 /// Returns every Python series in the tables, newest first.
 pub fn known_pythons() -> impl Iterator<Item = PythonVersion> {
-    (OLDEST_PYTHON..=builds::newest_python())
+    (OLDEST_PYTHON_MINOR..=builds::newest_python())
         .rev()
         .map(|minor| PythonVersion::new(&[3, minor]))
 }
@@ -62,7 +67,7 @@ impl<'a> FrameworkSelector<'a> {
     pub fn can_choose(&self) -> bool {
         !self.check_unlisted().any(|finding| finding.is_error())
             && self
-                .pythons()
+                .allowed_pythons()
                 .iter()
                 .any(|python| self.compatible_builds(python).is_some())
     }
@@ -75,7 +80,7 @@ impl<'a> FrameworkSelector<'a> {
         self.sort_best_first();
         let score = |python: &PythonVersion| Score::of(&self.check_python(python).1);
         let ((version, mut chosen), mut findings) =
-            newest_that_fits("Python", &self.pythons(), score, |python| {
+            newest_that_fits("Python", &self.allowed_pythons(), score, |python| {
                 let (picks, mut findings) = self.check_python(python);
                 let with_picks = || self.listed.iter().zip(&picks);
                 findings.extend(with_picks().filter_map(|(candidates, pick)| {
@@ -88,13 +93,13 @@ impl<'a> FrameworkSelector<'a> {
             });
 
         let toolkit = self.stack.toolkit();
-        let major = chosen
+        let cuda_major = chosen
             .first()
             .map_or(toolkit.version.major(), |first| first.cuda_major);
         chosen.extend(
             self.unlisted
                 .iter()
-                .map(|framework| unlisted::resolve(self.recipe, toolkit, *framework, major)),
+                .map(|framework| unlisted::resolve(self.recipe, toolkit, *framework, cuda_major)),
         );
         chosen.sort_by_key(|chosen| chosen.framework);
         findings.extend(self.check_unlisted());
@@ -109,10 +114,11 @@ impl<'a> FrameworkSelector<'a> {
     }
 
     /// Returns the Python versions that the recipe allows, newest first.
-    fn pythons(&self) -> Vec<PythonVersion> {
+    fn allowed_pythons(&self) -> Vec<PythonVersion> {
         match &self.recipe.python {
             None => vec![self.recipe.os.python_default.clone()],
             Some(exact) if exact.parts().len() > 1 => vec![exact.clone()],
+            // `python: 3` allows any minor version.
             Some(_) => known_pythons().collect(),
         }
     }
@@ -125,7 +131,7 @@ impl<'a> FrameworkSelector<'a> {
 
     /// Sorts each framework's builds from the most to the least preferred.
     fn sort_best_first(&mut self) {
-        let cuda = &self.stack.toolkit().version;
+        let toolkit_version = &self.stack.toolkit().version;
         let has_gpus = self.recipe.gpus().next().is_some();
         for candidates in &mut self.listed {
             candidates.sort_by_cached_key(
@@ -135,18 +141,18 @@ impl<'a> FrameworkSelector<'a> {
                      ..
                  }| {
                     let kernels_unknown = has_gpus && build.code.cubins.is_empty();
-                    // Among one release's builds, prefer the newest CUDA that is not ahead of the
+                    // Among one release's builds, prefer the newest CUDA that is not newer than the
                     // toolkit.
-                    let distance = (
-                        cuda.is_below(&build.cuda).then_some(&build.cuda),
+                    let cuda_preference = (
+                        toolkit_version.is_below(&build.cuda).then_some(&build.cuda),
                         Reverse(&build.cuda),
                     );
                     (
-                        build.cuda.major() != cuda.major(),
+                        build.cuda.major() != toolkit_version.major(),
                         !on_default_index,
                         kernels_unknown,
                         Reverse(&build.version),
-                        distance,
+                        cuda_preference,
                     )
                 },
             );
@@ -193,14 +199,18 @@ impl<'a> FrameworkSelector<'a> {
                 .copied()
                 .collect();
             if picks.iter().all(|pick| pick.works(python)) {
-                let mut pairs = picks
-                    .iter()
-                    .enumerate()
-                    .flat_map(|(index, b)| picks[..index].iter().map(move |a| (a, b)));
-                findings.extend(pairs.find_map(|(a, b)| {
-                    let finding =
-                        Finding::error(Cause::FrameworkConflict, describe_conflict(a, b)?);
-                    Some(finding.with_span(builds::framework_span(self.recipe, b.build.framework)))
+                let mut pairs = picks.iter().enumerate().flat_map(|(index, later)| {
+                    picks[..index].iter().map(move |earlier| (earlier, later))
+                });
+                findings.extend(pairs.find_map(|(earlier, later)| {
+                    let finding = Finding::error(
+                        Cause::FrameworkConflict,
+                        describe_conflict(earlier, later)?,
+                    );
+                    Some(
+                        finding
+                            .with_span(builds::framework_span(self.recipe, later.build.framework)),
+                    )
                 }));
             }
             picks
@@ -228,11 +238,11 @@ impl<'a> FrameworkSelector<'a> {
     fn check_cuda_major(&self, pick: &BuildCandidate) -> Option<Finding> {
         let build = pick.build;
         let bundled_major = pick.build.cuda.major();
-        let cuda = self.stack.toolkit().version.major();
-        (bundled_major != cuda && !pick.uses_toolkit).then(|| {
+        let toolkit_major = self.stack.toolkit().version.major();
+        (bundled_major != toolkit_major && !pick.uses_toolkit).then(|| {
             let message = format!(
                 "{build} runs on the CUDA {bundled_major} that it brings, \
-                 and cannot use extensions built with CUDA {cuda}"
+                 and cannot use extensions built with CUDA {toolkit_major}"
             );
             Finding::warning(Cause::FrameworkToolkitMismatch, message)
                 .with_fix(format!("to build extensions, set `cuda: {bundled_major}`"))
@@ -249,41 +259,45 @@ impl<'a> FrameworkSelector<'a> {
         python: &PythonVersion,
     ) -> Option<Finding> {
         let build = pick.build;
-        let major = pick.build.cuda.major();
-        let newer = || {
+        let cuda_major = pick.build.cuda.major();
+        let newer_builds = || {
             candidates
                 .iter()
                 .filter(|other| other.build.version > build.version)
         };
-        let next = newer().min_by_key(|other| {
+        let next_release = newer_builds().min_by_key(|other| {
             (
                 !other.on_default_index,
                 &other.build.version,
-                other.build.cuda.major() != major,
+                other.build.cuda.major() != cuda_major,
             )
         })?;
-        let others = || {
+        let other_frameworks = || {
             picks
                 .iter()
                 .filter(|other| other.build.framework != build.framework)
         };
         let error = self
-            .check_build(next, python)
+            .check_build(next_release, python)
             .into_iter()
             .find(Finding::is_error);
-        let reason = error
-            .map(|finding| finding.message)
-            .or_else(|| others().find_map(|other| describe_conflict(next, other)));
+        let reason = error.map(|finding| finding.message).or_else(|| {
+            other_frameworks().find_map(|other| describe_conflict(next_release, other))
+        });
         let reason = reason.or_else(|| {
-            let next_major = next.build.cuda.major();
-            (next_major != major)
-                .then(|| format!("{} is for CUDA {next_major}, not {major}", next.build))
+            let next_major = next_release.build.cuda.major();
+            (next_major != cuda_major).then(|| {
+                format!(
+                    "{} is for CUDA {next_major}, not {cuda_major}",
+                    next_release.build
+                )
+            })
         })?;
 
-        let on_torch_index = newer().find(|other| {
-            (other.build.cuda.major() == major && !other.on_default_index)
+        let on_torch_index = newer_builds().find(|other| {
+            (other.build.cuda.major() == cuda_major && !other.on_default_index)
                 && other.works(python)
-                && others().all(|pick| find_conflict(other, pick).is_none())
+                && other_frameworks().all(|pick| find_conflict(other, pick).is_none())
         });
         let fix = on_torch_index.map(|BuildCandidate { build, .. }| {
             format!(
@@ -332,9 +346,9 @@ impl<'a> FrameworkSelector<'a> {
                 other.build.cuda.major() == build.cuda.major() && other.works(python)
             });
             let [major, minor] = build.series();
-            let lowest = working.last().unwrap_or(&pick).build.series();
+            let lowest_series = working.last().unwrap_or(&pick).build.series();
             versions.push(VersionSpecifier::greater_than_equal_version(Version::new(
-                lowest,
+                lowest_series,
             )));
             versions.push(VersionSpecifier::less_than_version(Version::new([
                 major,

@@ -44,47 +44,52 @@ pub fn check_nvcc_gcc(cuda: &CudaVersion, gcc: &GccVersion) -> Option<Finding> {
     Some(Finding::error(Cause::HostCompilerUnsupported, message))
 }
 
-/// Returns the recipe's gcc, or else the best one of the OS that nvcc accepts. Adds any problems to
-/// `findings`.
+/// Returns the gcc that the recipe asks for. Without one, returns the OS's default gcc if nvcc
+/// accepts it, or else the OS's newest gcc that nvcc accepts. Adds any problems to `findings`.
 pub fn choose_gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Finding>) -> GccVersion {
     let os = recipe.os;
     let release = ToolkitRelease::of(cuda);
-    let accepted = |gcc: &&GccVersion| release.is_none_or(|release| release.supports_gcc(gcc));
-    let automatic = Some(&os.gcc_default)
-        .filter(accepted)
-        .or_else(|| os.gcc_available.iter().filter(accepted).max());
-    let gcc = recipe.gcc.as_ref().or(automatic).unwrap_or(&os.gcc_default);
+    let nvcc_accepts = |gcc: &&GccVersion| release.is_none_or(|release| release.supports_gcc(gcc));
+    let best_os_gcc = Some(&os.gcc_default)
+        .filter(nvcc_accepts)
+        .or_else(|| os.gcc_available.iter().filter(nvcc_accepts).max());
+    let gcc = recipe
+        .gcc
+        .as_ref()
+        .or(best_os_gcc)
+        .unwrap_or(&os.gcc_default);
+    // A missing gcc is certain only if cudabox knows all of this OS's gcc versions.
     let severity_if_missing = if os.lists_complete {
         Severity::Error
     } else {
         Severity::Warning
     };
-    let available = || join_words(&os.gcc_available, "and");
-    if let Some(refusal) = recipe
+    let available_versions = || join_words(&os.gcc_available, "and");
+    if let Some(nvcc_error) = recipe
         .gcc
         .as_ref()
         .and_then(|gcc| check_nvcc_gcc(cuda, gcc))
     {
-        findings.push(refusal.with_span(recipe.span_of("gcc")));
+        findings.push(nvcc_error.with_span(recipe.span_of("gcc")));
         return gcc.clone();
     }
-    let objection = match release {
-        Some(release) if recipe.gcc.is_none() && automatic.is_none() => Some((
+    let availability_problem = match release {
+        Some(release) if recipe.gcc.is_none() && best_os_gcc.is_none() => Some((
             severity_if_missing,
             format!(
                 "nvcc {} accepts gcc up to {}, but {os} has {}",
                 cuda.series(),
                 release.gcc_max,
-                available()
+                available_versions()
             ),
         )),
         _ if !os.gcc_available.contains(gcc) => Some((
             severity_if_missing,
-            format!("{os} has gcc {}, not {gcc}", available()),
+            format!("{os} has gcc {}, not {gcc}", available_versions()),
         )),
         _ => None,
     };
-    if let Some((severity, message)) = objection {
+    if let Some((severity, message)) = availability_problem {
         findings.push(
             Finding::new(severity, Cause::HostCompilerUnsupported, message)
                 .with_span(recipe.span_of("gcc")),

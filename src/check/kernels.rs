@@ -1,4 +1,8 @@
 //! Checks that a framework's wheel has kernels for the target GPUs and runs on their drivers.
+//!
+//! A target is a machine (a GPU and a driver) that the image must run on. A build is one release of
+//! a framework for one CUDA version, such as torch 2.9.1 for CUDA 12.8. The tables are the
+//! compatibility data built into cudabox.
 
 use super::targets::{self, MachineContext};
 use crate::model::facts::{Arch, Framework, FrameworkBuild, Gpu, KernelSupport};
@@ -12,8 +16,9 @@ enum KernelGap<'a> {
     GpuTooNew,
     /// The wheel has only PTX for the GPU, and this driver is too old to compile it.
     PtxUnreadable(&'a DriverVersion),
-    /// This driver is too old to compile the PTX, but only some kernels need it. TensorFlow and jax
-    /// have cubins for part of the kernels of the GPU generation that their PTX targets.
+    /// This driver is too old to compile the PTX, but only some kernels need PTX. When the GPU is
+    /// of the generation that the PTX targets, TensorFlow and jax have cubins for the other
+    /// kernels.
     SomePtxUnreadable(&'a DriverVersion),
     /// The driver must compile the PTX on the first run.
     SlowStart,
@@ -42,7 +47,7 @@ fn kernel_gap<'a>(
         KernelSupport::Ptx => {
             let same_generation = build.code.ptx.is_some_and(|ptx| ptx.cubin_runs_on(gpu.sm));
             match (
-                targets::lagging_driver(context, target, &build.cuda),
+                targets::driver_too_old_for_ptx(context, target, &build.cuda),
                 same_generation,
             ) {
                 (Some(driver), true) => KernelGap::SomePtxUnreadable(driver),
@@ -56,7 +61,7 @@ fn kernel_gap<'a>(
         {
             KernelGap::GpuTooOld
         }
-        // Torch builds of that age contain no PTX.
+        // The torch builds whose kernels are unlisted are old, and contain no PTX.
         KernelSupport::Unknown
             if build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm) =>
         {
@@ -84,7 +89,7 @@ pub fn runs_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> bool {
 
 /// Checks `build` against each of the recipe's targets.
 pub fn check_build_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> Vec<Finding> {
-    targets::check_each(recipe, |target| {
+    targets::check_each_target(recipe, |target| {
         check_build_on_target(MachineContext::of(recipe), target, build)
     })
 }
@@ -95,10 +100,10 @@ pub fn check_build_on_target(
     target: &Target,
     build: &FrameworkBuild,
 ) -> Vec<Finding> {
-    let cuda = build.cuda.series();
-    let kernels = || match build.code.cubins.as_slice() {
+    let cuda_series = build.cuda.series();
+    let describe_kernels = || match build.code.cubins.as_slice() {
         cubins if cubins.is_empty() || context.arch == Arch::Arm64 => {
-            format!("it is built with CUDA {cuda}")
+            format!("it is built with CUDA {cuda_series}")
         }
         cubins => format!(
             "its kernels are for {}",
@@ -108,30 +113,30 @@ pub fn check_build_on_target(
     let driver_finding = targets::check_minimum_driver(
         context,
         target,
-        &format_args!("{build}, built with CUDA {cuda},"),
+        &format_args!("{build}, built with CUDA {cuda_series},"),
         &build.cuda,
     );
     let gpu_finding = kernel_gap(context, target, build).map(|(gpu, gap)| match gap {
         KernelGap::GpuTooOld => Finding::error(
             Cause::GpuTooOldForFramework,
-            format!("{build} has dropped {gpu}: {}", kernels()),
+            format!("{build} has dropped {gpu}: {}", describe_kernels()),
         ),
         KernelGap::GpuTooNew => Finding::error(
             Cause::GpuTooNewForFramework,
-            format!("{build} cannot run on {gpu}: {}", kernels()),
+            format!("{build} cannot run on {gpu}: {}", describe_kernels()),
         ),
         KernelGap::PtxUnreadable(driver) => Finding::error(
             Cause::PtxNewerThanDriver,
             format!(
                 "{build} has only PTX for {gpu}, and driver {driver} \
-                 cannot compile PTX of CUDA {cuda}"
+                 cannot compile PTX of CUDA {cuda_series}"
             ),
         ),
         KernelGap::SomePtxUnreadable(driver) => Finding::warning(
             Cause::PtxNewerThanDriver,
             format!(
                 "{build} may need its PTX on {gpu}, and driver {driver} \
-                 cannot compile PTX of CUDA {cuda}"
+                 cannot compile PTX of CUDA {cuda_series}"
             ),
         )
         .with_fix("run `cudabox verify` on that machine, or upgrade its driver"),

@@ -1,4 +1,8 @@
 //! Chooses a cuDNN version, and checks cuDNN and NCCL against the toolkit and the target GPUs.
+//!
+//! The tables are the compatibility data built into cudabox. A target is a machine (a GPU and a
+//! driver) that the image must run on. The stack is the set of versions chosen for a recipe: OS,
+//! CUDA, cuDNN, Python and frameworks.
 
 use std::collections::BTreeSet;
 
@@ -14,52 +18,57 @@ pub fn resolve_cudnn(
     toolkit: &Toolkit,
     findings: &mut Vec<Finding>,
 ) -> Option<ResolvedCudnn> {
-    let major = toolkit.version.major();
-    let requested = apply_file_name(recipe, recipe.cudnn.clone()?, major, findings);
+    let cuda_major = toolkit.version.major();
+    let requested = apply_file_name(recipe, recipe.cudnn.clone()?, cuda_major, findings);
     let oldest_gpu = recipe.gpus().min_by_key(|gpu| gpu.sm);
-    let matching: Vec<_> = CudnnRelease::all()
+    let requested_releases: Vec<_> = CudnnRelease::all()
         .iter()
         .filter(|row| requested.version.matches(&row.cudnn))
         .collect();
-    let for_cuda: Vec<_> = matching
+    let releases_for_cuda: Vec<_> = requested_releases
         .iter()
-        .filter(|row| row.cuda_majors.contains(&major))
+        .filter(|row| row.cuda_majors.contains(&cuda_major))
         .collect();
     let cudnn_9 = CudnnVersion::new(&[9]);
-    let needs_cudnn_8 =
+    let framework_needing_8 =
         builds::framework_needing_cudnn_8(recipe).filter(|_| requested.version.version().is_none());
-    let fitting = for_cuda.iter().rfind(|row| {
+    let newest_fitting = releases_for_cuda.iter().rfind(|row| {
         oldest_gpu.is_none_or(|gpu| row.runs_on(gpu.sm))
-            && (needs_cudnn_8.is_none() || row.cudnn < cudnn_9)
+            && (framework_needing_8.is_none() || row.cudnn < cudnn_9)
     });
 
     let newest_listed = &CudnnRelease::all().last()?.cudnn;
-    let version = fitting
-        .or(for_cuda.last())
+    let version = newest_fitting
+        .or(releases_for_cuda.last())
         .map(|row| &row.cudnn)
         .or(requested.version.version())
         .unwrap_or(newest_listed);
     let first_for_cuda = CudnnRelease::all()
         .iter()
-        .find(|row| row.cuda_majors.contains(&major))
+        .find(|row| row.cuda_majors.contains(&cuda_major))
         .map(|row| &row.cudnn);
-    let dropped_from = oldest_gpu.and_then(|gpu| CudnnRelease::first_without(gpu.sm));
-    let dropped_gpu =
-        oldest_gpu.filter(|_| dropped_from.as_ref().is_some_and(|limit| version >= limit));
+    let first_without_gpu = oldest_gpu.and_then(|gpu| CudnnRelease::first_without(gpu.sm));
+    let dropped_gpu = oldest_gpu.filter(|_| {
+        first_without_gpu
+            .as_ref()
+            .is_some_and(|limit| version >= limit)
+    });
 
-    let finding = match (fitting, dropped_gpu, first_for_cuda) {
-        (Some(row), ..) => matching
+    let finding = match (newest_fitting, dropped_gpu, first_for_cuda) {
+        (Some(row), ..) => requested_releases
             .last()
             .filter(|newest| newest.cudnn.series() != row.cudnn.series())
             .map(|_| {
-                let reason = match (needs_cudnn_8, oldest_gpu) {
+                let reason = match (framework_needing_8, oldest_gpu) {
                     (Some(framework), _) => format!("this {framework} needs cuDNN 8"),
                     (_, Some(gpu))
-                        if for_cuda.last().is_some_and(|last| last.cudnn != row.cudnn) =>
+                        if releases_for_cuda
+                            .last()
+                            .is_some_and(|last| last.cudnn != row.cudnn) =>
                     {
                         format!("later ones have dropped {gpu}")
                     }
-                    _ => format!("later ones have dropped CUDA {major}"),
+                    _ => format!("later ones have dropped CUDA {cuda_major}"),
                 };
                 Finding::note(
                     Cause::HeldBack,
@@ -74,21 +83,23 @@ pub fn resolve_cudnn(
             ))
         }
         // Only a framework's need for cuDNN 8 is unmet, and the framework's check reports that.
-        _ if !for_cuda.is_empty() => None,
-        (.., Some(_)) if !matching.is_empty() => {
-            let majors = BTreeSet::from_iter(matching.iter().flat_map(|row| &row.cuda_majors));
+        _ if !releases_for_cuda.is_empty() => None,
+        (.., Some(_)) if !requested_releases.is_empty() => {
+            let majors =
+                BTreeSet::from_iter(requested_releases.iter().flat_map(|row| &row.cuda_majors));
             let message = format!(
-                "cuDNN {version} is built for CUDA {}, not {major}",
+                "cuDNN {version} is built for CUDA {}, not {cuda_major}",
                 join_words(majors, "and")
             );
             Some(Finding::error(Cause::CudnnVersionMismatch, message))
         }
-        // The table has gaps before 8.5, but none from the first release for CUDA 12 on.
+        // A version older than the first listed one for this CUDA is known not to work, except for
+        // cuDNN 8 on CUDA 11, where the table omits some releases before 8.5.
         (.., Some(first))
-            if version.is_below(&first.series()) && (major > 11 || version.major() < 8) =>
+            if version.is_below(&first.series()) && (cuda_major > 11 || version.major() < 8) =>
         {
             let message = format!(
-                "cuDNN {version} predates CUDA {major}, which needs {} or newer",
+                "cuDNN {version} predates CUDA {cuda_major}, which needs {} or newer",
                 first.series()
             );
             Some(Finding::error(Cause::CudnnVersionMismatch, message))
@@ -97,14 +108,14 @@ pub fn resolve_cudnn(
             Finding::warning(
                 Cause::NotInTables,
                 format!(
-                    "cuDNN {version} for CUDA {major} is not in this cudabox's tables, \
+                    "cuDNN {version} for CUDA {cuda_major} is not in this cudabox's tables, \
                      so it is tried unchecked"
                 ),
             )
             .with_fix("check the version, or upgrade cudabox"),
         ),
     };
-    let predates_gpu = newer_gpu(recipe, version).map(|gpu| {
+    let predates_gpu = gpu_newer_than_cudnn(recipe, version).map(|gpu| {
         Finding::warning(
             Cause::CudnnVersionMismatch,
             format!("cuDNN {version} predates {gpu}"),
@@ -129,9 +140,9 @@ pub fn resolve_cudnn(
     });
     findings.extend(check_cudnn_archive(recipe, &requested, from, version));
 
-    let below = dropped_from
+    let below = first_without_gpu
         .into_iter()
-        .chain(needs_cudnn_8.map(|_| cudnn_9))
+        .chain(framework_needing_8.map(|_| cudnn_9))
         .min();
     Some(ResolvedCudnn {
         wanted: requested.version.clone(),
@@ -165,7 +176,8 @@ fn check_cudnn_archive(
 }
 
 /// Returns a target GPU that was released after this cuDNN version.
-fn newer_gpu<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu> {
+fn gpu_newer_than_cudnn<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu> {
+    // cuDNN 9.7 added Blackwell GPUs (sm_100 and later).
     if !version.is_below(&CudnnVersion::new(&[9, 7])) {
         return None;
     }
@@ -177,25 +189,25 @@ pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -
     // `latest` allows any version, but nobody who writes it means an earlier major version.
     let is_allowed =
         |cudnn: &ResolvedCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
-    let mut loaders = stack
+    let mut builds_using_toolkit = stack
         .frameworks
         .iter()
         .filter(|resolved| resolved.uses_toolkit)
         .filter_map(|resolved| resolved.build);
     stack.cudnn.as_ref().is_some_and(is_allowed)
-        && newer_gpu(recipe, version).is_none()
-        && loaders.all(|build| builds::loads_cudnn(build, version))
+        && gpu_newer_than_cudnn(recipe, version).is_none()
+        && builds_using_toolkit.all(|build| builds::loads_cudnn(build, version))
 }
 
-/// Takes the cuDNN version from the name of `cudnn.file`, and reports a name that contradicts the
+/// Reads the cuDNN version from the name of `cudnn.file`, and reports a name that contradicts the
 /// recipe.
 ///
-/// NVIDIA's file names hold the cuDNN version and often the CUDA version, so a wrong download is
+/// NVIDIA's file names contain the cuDNN version and often the CUDA version, so a wrong download is
 /// caught without opening it.
 fn apply_file_name(
     recipe: &Recipe,
     mut requested: Cudnn,
-    major: u32,
+    cuda_major: u32,
     findings: &mut Vec<Finding>,
 ) -> Cudnn {
     let Some(name) = requested
@@ -214,9 +226,12 @@ fn apply_file_name(
         .split_once("cuda")
         .and_then(|(_, rest)| CudaVersion::parse_prefix(rest.trim_start_matches('-')));
     if let Some(cuda) =
-        cuda.filter(|cuda| cuda.major() != major && (10..20).contains(&cuda.major()))
+        cuda.filter(|cuda| cuda.major() != cuda_major && (10..20).contains(&cuda.major()))
     {
-        report_mismatch(format!("{name} is for CUDA {}, not {major}", cuda.major()));
+        report_mismatch(format!(
+            "{name} is for CUDA {}, not {cuda_major}",
+            cuda.major()
+        ));
     }
     let mut versions = name
         .split(['-', '_'])
@@ -225,10 +240,12 @@ fn apply_file_name(
         versions.find(|version| version.parts().len() > 2),
         requested.version.version(),
     ) {
-        (Some(in_name), Some(stated)) if in_name.is_below(stated) || stated.is_below(&in_name) => {
-            report_mismatch(format!("{name} is cuDNN {in_name}, not {stated}"));
+        (Some(version_in_name), Some(stated))
+            if version_in_name.is_below(stated) || stated.is_below(&version_in_name) =>
+        {
+            report_mismatch(format!("{name} is cuDNN {version_in_name}, not {stated}"));
         }
-        (Some(in_name), _) => requested.version = VersionReq::Prefix(in_name),
+        (Some(version_in_name), _) => requested.version = VersionReq::Prefix(version_in_name),
         (None, _) => {}
     }
     requested
@@ -237,16 +254,17 @@ fn apply_file_name(
 /// Checks that the requested NCCL version exists for the toolkit's CUDA major version.
 pub fn check_nccl(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     let requested = recipe.nccl.as_ref()?.version()?;
-    let major = toolkit.version.major();
+    let cuda_major = toolkit.version.major();
     // These are the first series that NVIDIA's own images ship with each CUDA major version.
-    let first = NcclVersion::new(match major {
+    let oldest_nccl = NcclVersion::new(match cuda_major {
         13.. => &[2, 27],
         12 => &[2, 16],
         _ => &[2, 7],
     });
-    requested.is_below(&first).then(|| {
-        let message =
-            format!("NCCL {requested} predates CUDA {major}, which needs {first} or newer");
+    requested.is_below(&oldest_nccl).then(|| {
+        let message = format!(
+            "NCCL {requested} predates CUDA {cuda_major}, which needs {oldest_nccl} or newer"
+        );
         Finding::error(Cause::NcclVersionMismatch, message).with_span(recipe.span_of("nccl"))
     })
 }

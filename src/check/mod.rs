@@ -1,6 +1,11 @@
 //! Chooses a stack for a recipe and checks that it can work. Nothing here uses the network, Docker
 //! or files.
 //!
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
+//! The tables are the compatibility data built into cudabox. A target is a machine (a GPU and a
+//! driver) that the image must run on. The default toolkit is the recipe's first one, at position
+//! 0.
+//!
 //! An error means that something is known to fail. Something that is unsupported, or newer than the
 //! tables, is a warning.
 
@@ -85,7 +90,7 @@ pub fn check(recipe: &Recipe) -> Verdict {
 pub fn check_among(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
     let mut verdict = choose_stack(recipe, offered);
     if !verdict.is_possible() {
-        repair::suggest(recipe, offered, &mut verdict);
+        repair::suggest_fix(recipe, offered, &mut verdict);
     }
     // These checks have their own fixes, and the choice of versions does not depend on them.
     if verdict.is_possible() {
@@ -100,6 +105,8 @@ pub fn check_among(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
     verdict.findings.extend(stage_findings);
     verdict.findings.extend(recipe.notes.iter().cloned());
     verdict.findings.sort_by_key(|finding| finding.severity);
+    // `--as-is` turns errors into warnings. `Severity` sorts errors first, so `max` is the milder
+    // one.
     if recipe.as_is {
         for finding in &mut verdict.findings {
             finding.severity = finding.severity.max(Severity::Warning);
@@ -128,14 +135,16 @@ fn has_working_stack(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
     if error_count(&targets::check_targets(recipe)) > 0 {
         return false;
     }
-    let mut major_works = BTreeMap::new();
-    let mut any_works = |candidates: &[ToolkitCandidate], others: &[Toolkit]| {
+    // Caches whether cuDNN and the frameworks work with a CUDA major version. A missing entry means
+    // that this is not known yet.
+    let mut works_by_cuda_major = BTreeMap::new();
+    let mut any_candidate_works = |candidates: &[ToolkitCandidate], others: &[Toolkit]| {
         candidates
             .iter()
             .filter(|candidate| targets::can_run(recipe, &candidate.version))
             .any(|candidate| {
                 let major = candidate.version.major();
-                if major_works.get(&major) == Some(&false)
+                if works_by_cuda_major.get(&major) == Some(&false)
                     || error_count(&toolkit::check_toolkit(recipe, 0, candidate).1) > 0
                 {
                     return false;
@@ -152,10 +161,10 @@ fn has_working_stack(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
                     .iter()
                     .any(|finding| finding.is_error() && is_about_cudnn(finding))
                 {
-                    major_works.insert(major, false);
+                    works_by_cuda_major.insert(major, false);
                 }
                 error_count(&findings) == 0
-                    && *major_works
+                    && *works_by_cuda_major
                         .entry(major)
                         .or_insert_with(|| FrameworkSelector::new(recipe, &stack).can_choose())
             })
@@ -163,7 +172,7 @@ fn has_working_stack(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
     // Choosing the other toolkits is slow, and can only remove candidates for the default one. So
     // first try without them.
     if recipe.cuda.toolkits.len() > 1
-        && !any_works(&toolkit::candidates(recipe, 0, offered, &[]), &[])
+        && !any_candidate_works(&toolkit::candidates(recipe, 0, offered, &[]), &[])
     {
         return false;
     }
@@ -172,7 +181,7 @@ fn has_working_stack(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
         default_candidates,
         findings,
     } = choose_other_toolkits(recipe, offered);
-    error_count(&findings) == 0 && any_works(&default_candidates, &toolkits)
+    error_count(&findings) == 0 && any_candidate_works(&default_candidates, &toolkits)
 }
 
 /// Chooses the newest stack that fits the recipe, and returns it with its findings.
@@ -184,7 +193,7 @@ fn choose_stack(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
     } = choose_other_toolkits(recipe, offered);
 
     // The frameworks' score depends only on the toolkit's major version, so it is cached.
-    let mut by_major = BTreeMap::new();
+    let mut framework_score_by_major = BTreeMap::new();
     let score = |candidate: &ToolkitCandidate| {
         let (stack, findings) = stack_with_toolkit(recipe, candidate, &others);
         let score_frameworks = || {
@@ -192,7 +201,7 @@ fn choose_stack(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
             Score::of(&findings)
         };
         Score::of(&findings)
-            + *by_major
+            + *framework_score_by_major
                 .entry(candidate.version.major())
                 .or_insert_with(score_frameworks)
     };
@@ -230,19 +239,20 @@ fn choose_stack(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
 struct OtherToolkits {
     /// Every toolkit but the default one.
     toolkits: Vec<Toolkit>,
-    /// The versions that those toolkits leave for the default one.
+    /// The candidates for the default toolkit. They avoid the `major.minor` versions of the other
+    /// toolkits where possible.
     default_candidates: Vec<ToolkitCandidate>,
     /// The findings about those toolkits, `apt` and `env`.
     findings: Vec<Finding>,
 }
 
 fn choose_other_toolkits(recipe: &Recipe, offered: &AvailableToolkits) -> OtherToolkits {
-    let named = recipe
+    let stated_versions = recipe
         .cuda
         .toolkits
         .iter()
         .filter_map(|toolkit| toolkit.version.version());
-    let mut taken: Vec<_> = named.map(CudaVersion::series).collect();
+    let mut taken_series: Vec<_> = stated_versions.map(CudaVersion::series).collect();
     let mut others = Vec::new();
     let mut findings = Vec::new();
     for position in 1..recipe.cuda.toolkits.len() {
@@ -263,14 +273,14 @@ fn choose_other_toolkits(recipe: &Recipe, offered: &AvailableToolkits) -> OtherT
             }));
             (toolkit, findings)
         };
-        let candidates = toolkit::candidates(recipe, position, offered, &taken);
+        let candidates = toolkit::candidates(recipe, position, offered, &taken_series);
         let (toolkit, toolkit_findings) = newest_that_fits(
             "CUDA",
             &candidates,
             |candidate| Score::of(&check_candidate(candidate).1),
             check_candidate,
         );
-        taken.push(toolkit.version.series());
+        taken_series.push(toolkit.version.series());
         others.push(toolkit);
         findings.extend(toolkit_findings);
     }
@@ -279,7 +289,7 @@ fn choose_other_toolkits(recipe: &Recipe, offered: &AvailableToolkits) -> OtherT
     findings.extend(env::check_env(recipe));
     OtherToolkits {
         toolkits: others,
-        default_candidates: toolkit::candidates(recipe, 0, offered, &taken),
+        default_candidates: toolkit::candidates(recipe, 0, offered, &taken_series),
         findings,
     }
 }

@@ -1,5 +1,7 @@
-//! Resolves `auto`, `latest` and partial versions to the newest version that fits, and explains
-//! what held it back.
+//! Resolves `auto`, `latest` and partial versions to the newest version that fits the recipe.
+//!
+//! The tables are the compatibility data built into cudabox. A version is held back if a newer one
+//! exists but does not fit the recipe.
 
 use std::fmt::Display;
 use std::ops::Add;
@@ -11,14 +13,14 @@ use crate::model::{Cause, Finding, Severity};
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Score {
     error_count: usize,
-    objections: usize,
+    objection_count: usize,
 }
 
 impl Score {
     pub fn of(findings: &[Finding]) -> Self {
         Self {
             error_count: error_count(findings),
-            objections: objections(findings).count(),
+            objection_count: objections(findings).count(),
         }
     }
 }
@@ -29,7 +31,7 @@ impl Add for Score {
     fn add(self, other: Self) -> Self {
         Self {
             error_count: self.error_count + other.error_count,
-            objections: self.objections + other.objections,
+            objection_count: self.objection_count + other.objection_count,
         }
     }
 }
@@ -42,12 +44,13 @@ fn objections(findings: &[Finding]) -> impl Iterator<Item = &Finding> {
         .filter(|finding| finding.severity != Severity::Note && finding.cause != Cause::NotInTables)
 }
 
-/// Checks the first of `candidates` that has the best score, and returns the result.
+/// Picks the first candidate with the best score, and returns the result of `check` for it.
+/// `candidates` must be sorted newest first.
 ///
-/// A note is added that says why a newer candidate was not chosen, or why no other one fits. `what`
-/// names the component in that note.
+/// Adds a note that says why a newer candidate was not chosen, or why no other one fits.
+/// `component` is the name used in that note, such as "CUDA".
 pub fn newest_that_fits<C: Display, T>(
-    what: &str,
+    component: &str,
     candidates: &[C],
     mut score: impl FnMut(&C) -> Score,
     check: impl Fn(&C) -> (T, Vec<Finding>),
@@ -63,47 +66,53 @@ pub fn newest_that_fits<C: Display, T>(
         }
     }
 
-    let best = (0..scores.len())
+    let best_index = (0..scores.len())
         .min_by_key(|index| scores[*index])
         .expect("there is always a candidate");
-    let (chosen, mut findings) = check(&candidates[best]);
-    let reason = |index: usize| {
+    let (chosen, mut findings) = check(&candidates[best_index]);
+    // Returns the main objection to a candidate, and whether the chosen candidate has one with the
+    // same cause. Objections that only this candidate has are preferred.
+    let main_objection = |index: usize| {
         let (_, other_findings) = check(&candidates[index]);
-        let is_shared =
+        let also_affects_chosen =
             |objection: &Finding| objections(&findings).any(|kept| kept.cause == objection.cause);
         objections(&other_findings)
-            .min_by_key(|finding| (is_shared(finding), finding.severity))
-            .map(|finding| (is_shared(finding), finding.clone()))
+            .min_by_key(|finding| (also_affects_chosen(finding), finding.severity))
+            .map(|finding| (also_affects_chosen(finding), finding.clone()))
     };
 
-    let note = if scores[best].error_count > 0 {
+    let note = if scores[best_index].error_count > 0 {
         // If the recipe has opposing constraints, the candidates from some point on fail for a
         // different reason. Report that one.
         let equally_bad: Vec<_> = (0..scores.len())
-            .filter(|index| scores[*index].error_count == scores[best].error_count)
+            .filter(|index| scores[*index].error_count == scores[best_index].error_count)
             .collect();
         let first_different = equally_bad.partition_point(|index| {
-            reason(*index).is_none_or(|(shared, finding)| shared || !finding.is_error())
+            main_objection(*index)
+                .is_none_or(|(affects_chosen, finding)| affects_chosen || !finding.is_error())
         });
         let reason = equally_bad
             .get(first_different)
-            .and_then(|index| reason(*index));
+            .and_then(|index| main_objection(*index));
         reason.map(|(_, finding)| {
             Finding::note(
                 Cause::NothingFits,
-                format!("no other {what} fits either: {}", finding.message),
+                format!("no other {component} fits either: {}", finding.message),
             )
         })
     } else {
-        best.checked_sub(1).and_then(reason).map(|(_, finding)| {
-            Finding::note(
-                Cause::HeldBack,
-                format!(
-                    "{what} is held back to {}: {}",
-                    candidates[best], finding.message
-                ),
-            )
-        })
+        best_index
+            .checked_sub(1)
+            .and_then(main_objection)
+            .map(|(_, finding)| {
+                Finding::note(
+                    Cause::HeldBack,
+                    format!(
+                        "{component} is held back to {}: {}",
+                        candidates[best_index], finding.message
+                    ),
+                )
+            })
     };
     findings.splice(..0, note);
     (chosen, findings)

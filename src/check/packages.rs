@@ -1,5 +1,7 @@
 //! Checks the packages under `pip` that need a particular CUDA major version, according to their
-//! names or to the tables.
+//! names (such as `cupy-cuda12x`) or to the tables.
+//!
+//! The tables are the compatibility data built into cudabox.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement};
@@ -14,6 +16,7 @@ use crate::recipe::{MarkerContext, Recipe};
 /// A requirement that works with only some CUDA major versions.
 pub struct CudaNeed {
     pub name: PackageName,
+    /// The requirement as messages show it.
     label: String,
     majors: Vec<u32>,
     /// Whether the package loads the toolkit's libraries, and so fails with another major version.
@@ -70,7 +73,7 @@ pub fn format_specifiers(versions: &VersionSpecifiers) -> String {
 
 /// Returns the `pip` lines that name a framework's project for one CUDA major version, such as
 /// `cupy-cuda12x`. The recipe's parser has moved these to `frameworks`.
-fn per_cuda_lines(recipe: &Recipe, framework: Framework) -> Vec<Requirement> {
+fn cuda_specific_lines(recipe: &Recipe, framework: Framework) -> Vec<Requirement> {
     let spec = framework.spec();
     if spec.project.fixed().is_some() || !recipe.frameworks.contains_key(&framework) {
         return Vec::new();
@@ -93,7 +96,7 @@ fn per_cuda_lines(recipe: &Recipe, framework: Framework) -> Vec<Requirement> {
 /// Returns the CUDA major version in the framework's project name, if the recipe lists such a
 /// project under `pip`.
 pub fn named_cuda_major(recipe: &Recipe, framework: Framework) -> Option<u32> {
-    per_cuda_lines(recipe, framework)
+    cuda_specific_lines(recipe, framework)
         .iter()
         .find_map(|line| cuda_in_name(line.name.as_ref()))
 }
@@ -110,7 +113,7 @@ pub fn cuda_needs(recipe: &Recipe) -> Vec<CudaNeed> {
     let framework_lines: Vec<_> = recipe
         .frameworks
         .keys()
-        .flat_map(|framework| per_cuda_lines(recipe, *framework))
+        .flat_map(|framework| cuda_specific_lines(recipe, *framework))
         .collect();
     let need = |line: &Requirement| {
         let need = CudaNeed::of(line)?;
@@ -126,16 +129,16 @@ pub fn cuda_needs(recipe: &Recipe) -> Vec<CudaNeed> {
 
 /// Reports the packages that need a CUDA major version which the image lacks.
 pub fn check_packages(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
-    let cuda = toolkit.version.major();
+    let cuda_major = toolkit.version.major();
     // The dynamic loader finds the libraries of every toolkit, not only the default one.
     let others = recipe.cuda.toolkits[1..]
         .iter()
         .filter_map(|other| other.version.version());
-    let installed: Vec<_> = others
+    let installed_majors: Vec<_> = others
         .map(|version| version.major())
-        .chain([cuda])
+        .chain([cuda_major])
         .collect();
-    let has_cublas = |major: &u32| {
+    let has_cublas_wheel = |major: &u32| {
         recipe
             .pip
             .iter()
@@ -143,20 +146,27 @@ pub fn check_packages(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
     };
 
     let mut unmet = cuda_needs(recipe);
-    unmet.retain(|need| !need.majors.iter().any(|major| installed.contains(major)));
+    unmet.retain(|need| {
+        !need
+            .majors
+            .iter()
+            .any(|major| installed_majors.contains(major))
+    });
     let mut findings = Vec::<Finding>::new();
     for need in unmet {
-        let fails = need.needs_toolkit && !need.majors.iter().any(has_cublas);
+        // A recipe that lists the cuBLAS wheel for that CUDA version is taken to get the libraries
+        // from wheels.
+        let cannot_load = need.needs_toolkit && !need.majors.iter().any(has_cublas_wheel);
         // `pip freeze` output lists a dozen of NVIDIA's wheels, and one warning covers them all.
-        if !fails && findings.iter().any(|finding| !finding.is_error()) {
+        if !cannot_load && findings.iter().any(|finding| !finding.is_error()) {
             continue;
         }
         let message = format!(
-            "{} is for CUDA {}, not {cuda}",
+            "{} is for CUDA {}, not {cuda_major}",
             need.label,
             join_words(&need.majors, "or")
         );
-        let finding = if fails {
+        let finding = if cannot_load {
             Finding::error(Cause::CudaLibraryMissing, message)
         } else {
             let fix = format!(
@@ -172,12 +182,12 @@ pub fn check_packages(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
 
 /// Returns where the recipe lists this package under `pip`.
 fn package_span(recipe: &Recipe, name: &PackageName) -> Option<Span> {
-    let names_package = |line: &&str| {
+    let is_for_package = |line: &&str| {
         let written = line
             .split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c))
             .next();
         written.is_some_and(|written| written.parse().as_ref() == Ok(name))
     };
-    let position = recipe.pip_lines().iter().position(names_package)?;
+    let position = recipe.pip_lines().iter().position(is_for_package)?;
     recipe.span_of(&format!("pip.{position}"))
 }

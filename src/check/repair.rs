@@ -3,11 +3,15 @@
 //! If relaxing one key is enough, that is the change. Otherwise every key is relaxed, which always
 //! passes. Then each key is restored where possible, starting with those that users care about
 //! most. The keys that cannot be restored get the nearest value that passes.
+//!
+//! To relax a key is to give it the value that constrains the other versions least, such as `cuda:
+//! latest`. The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and
+//! frameworks. A target is a machine (a GPU and a driver) that the image must run on.
 
 use std::collections::BTreeSet;
 
-use super::companions::NamedCompanion;
-use super::edit::{RecipeEdit, apply_edits, set_values};
+use super::companions::RequestedCompanion;
+use super::edit::{RecipeEdit, apply_edits, set_arguments};
 use super::env::refused_variables;
 use super::frameworks::known_pythons;
 use super::packages::cuda_needs;
@@ -22,14 +26,14 @@ struct Adjustment {
     /// The change that constrains the stack least.
     relaxed: RecipeEdit,
     /// The specific changes to suggest instead, nearest to the current value first.
-    exact: Vec<RecipeEdit>,
+    specific_edits: Vec<RecipeEdit>,
 }
 
 impl Adjustment {
-    fn new(relaxed: RecipeEdit, exact: impl IntoIterator<Item = RecipeEdit>) -> Self {
+    fn new(relaxed: RecipeEdit, specific_edits: impl IntoIterator<Item = RecipeEdit>) -> Self {
         Self {
             relaxed,
-            exact: exact.into_iter().collect(),
+            specific_edits: specific_edits.into_iter().collect(),
         }
     }
 
@@ -40,9 +44,9 @@ impl Adjustment {
 }
 
 /// Gives every error in `verdict` the same fix, which resolves all of them.
-pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
+pub fn suggest_fix(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
     let edits = search(recipe, offered, verdict);
-    let set = set_values(recipe, &edits);
+    let set = set_arguments(recipe, &edits);
     let hint = join_words(
         edits.iter().map(|edit| edit.describe(recipe, &edits)),
         "and",
@@ -71,6 +75,7 @@ pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdi
 
 /// Returns the changes that make the recipe pass, found as the module comment describes.
 fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Vec<RecipeEdit> {
+    // There is one slot for each adjustment. `None` keeps the recipe's own value.
     let passes = |edits: &[Option<RecipeEdit>]| {
         let changed = apply_edits(recipe, edits.iter().flatten());
         // The offered releases no longer apply once the install method or the OS changes.
@@ -99,7 +104,7 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
             || passes(&[Some(adjustment.relaxed.clone())])
         {
             let mut values = adjustment
-                .exact
+                .specific_edits
                 .iter()
                 .chain([&adjustment.relaxed])
                 .cloned();
@@ -115,7 +120,7 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
     let mut edits = relax_all(&adjustments);
     // Drops one change if the recipe passes without it, or else replaces it with the first of
     // `values` that passes.
-    let narrow = |edits: &mut [Option<RecipeEdit>], index: usize, values: &[RecipeEdit]| {
+    let minimize_edit = |edits: &mut [Option<RecipeEdit>], index: usize, values: &[RecipeEdit]| {
         let Some(kept) = edits[index].take() else {
             return;
         };
@@ -128,10 +133,10 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
         edits[index] = Some(kept);
     };
     for index in (0..adjustments.len()).rev() {
-        narrow(&mut edits, index, &[]);
+        minimize_edit(&mut edits, index, &[]);
     }
     for index in (0..adjustments.len()).rev() {
-        narrow(&mut edits, index, &adjustments[index].exact);
+        minimize_edit(&mut edits, index, &adjustments[index].specific_edits);
     }
     edits.into_iter().flatten().collect()
 }
@@ -143,14 +148,14 @@ fn nearest_first<T: Ord>(
     current: &T,
 ) -> impl Iterator<Item = T> {
     let sorted = BTreeSet::from_iter(values);
-    let below = sorted.range(..current).count();
-    let up_to = sorted.range(..=current).count();
+    let count_below = sorted.range(..current).count();
+    let count_up_to = sorted.range(..=current).count();
     let mut ranked: Vec<_> = sorted.into_iter().enumerate().collect();
     ranked.sort_by_key(|(index, _)| {
-        if *index < below {
-            (below - index, true)
+        if *index < count_below {
+            (count_below - index, true)
         } else {
-            (index + 1 - up_to, false)
+            (index + 1 - count_up_to, false)
         }
     });
     ranked.into_iter().map(|(_, value)| value)
@@ -161,10 +166,10 @@ fn nearest_first<T: Ord>(
 fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<Adjustment> {
     let mut adjustments = Vec::new();
     if recipe.gcc.is_some() {
-        adjustments.push(Adjustment::single(RecipeEdit::AnyGcc));
+        adjustments.push(Adjustment::single(RecipeEdit::AutoGcc));
     }
     if recipe.nccl.as_ref().and_then(VersionReq::version).is_some() {
-        adjustments.push(Adjustment::single(RecipeEdit::AnyNccl));
+        adjustments.push(Adjustment::single(RecipeEdit::LatestNccl));
     }
     adjustments.extend(cudnn_adjustment(stack));
     if let Some(python) = &stack.python
@@ -211,12 +216,12 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
                 framework.builds().iter().map(FrameworkBuild::series),
                 &current,
             );
-            let exact = nearest
+            let specific_edits = nearest
                 .filter(|_| !requested.version.is_empty())
                 .map(|series| RecipeEdit::Framework(framework, Some(series)));
             adjustments.push(Adjustment::new(
                 RecipeEdit::Framework(framework, None),
-                exact,
+                specific_edits,
             ));
         }
     }
@@ -234,27 +239,27 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
             .cuda
             .tools
             .iter()
-            .map(|tool| Adjustment::single(RecipeEdit::NoTool(*tool))),
+            .map(|tool| Adjustment::single(RecipeEdit::RemoveTool(*tool))),
     );
     if recipe
         .apt
         .iter()
         .any(|package| installs_driver(&package.name))
     {
-        adjustments.push(Adjustment::single(RecipeEdit::NoAptDrivers));
+        adjustments.push(Adjustment::single(RecipeEdit::RemoveAptDrivers));
     }
     adjustments.extend(
         refused_variables(recipe)
-            .map(|name| Adjustment::single(RecipeEdit::NoVariable(name.into()))),
+            .map(|name| Adjustment::single(RecipeEdit::RemoveVariable(name.into()))),
     );
     if !recipe.archs.is_empty() {
-        adjustments.push(Adjustment::single(RecipeEdit::NoArchs));
+        adjustments.push(Adjustment::single(RecipeEdit::RemoveArchs));
     }
     adjustments
 }
 
-/// Returns the adjustment that changes a pinned cuDNN version, or adds cuDNN for a framework that
-/// needs the image's.
+/// Returns the adjustment that changes a pinned cuDNN version. If the recipe has no cuDNN but a
+/// framework needs one in the image, the adjustment adds cuDNN.
 fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
     let change_to = |series| RecipeEdit::Cudnn(VersionReq::Prefix(series));
     let releases = CudnnRelease::all().iter().map(|row| &row.cudnn);
@@ -277,12 +282,15 @@ fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
     }
 
     // Suggest as many version components as the recipe has, up to `major.minor`.
-    let parts = chosen
+    let component_count = chosen
         .wanted
         .version()
         .map_or(1, |stated| stated.parts().len().min(2));
-    let current = chosen.version.truncated(parts);
-    let nearest = nearest_first(releases.map(|version| version.truncated(parts)), &current);
+    let current = chosen.version.truncated(component_count);
+    let nearest = nearest_first(
+        releases.map(|version| version.truncated(component_count)),
+        &current,
+    );
     Some(Adjustment::new(
         RecipeEdit::Cudnn(VersionReq::Newest),
         nearest.map(change_to),
@@ -321,30 +329,30 @@ fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
     adjustments.extend(
         cuda_packages
             .rev()
-            .map(|need| Adjustment::single(RecipeEdit::NoPackage(need.name))),
+            .map(|need| Adjustment::single(RecipeEdit::RemovePackage(need.name))),
     );
     adjustments.extend(
-        NamedCompanion::all(recipe)
+        RequestedCompanion::all(recipe)
             .into_iter()
             .rev()
-            .map(|companion| Adjustment::single(RecipeEdit::NoPackage(companion.name))),
+            .map(|companion| Adjustment::single(RecipeEdit::RemovePackage(companion.name))),
     );
     adjustments.extend(
         recipe
             .frameworks
             .keys()
             .rev()
-            .map(|framework| Adjustment::single(RecipeEdit::NoFramework(*framework))),
+            .map(|framework| Adjustment::single(RecipeEdit::RemoveFramework(*framework))),
     );
     adjustments.extend(
         (1..recipe.cuda.toolkits.len())
             .rev()
-            .map(|index| Adjustment::single(RecipeEdit::NoToolkit(index))),
+            .map(|index| Adjustment::single(RecipeEdit::RemoveToolkit(index))),
     );
     adjustments.extend(
         (0..recipe.targets.len())
             .rev()
-            .map(|index| Adjustment::single(RecipeEdit::NoTarget(index))),
+            .map(|index| Adjustment::single(RecipeEdit::RemoveTarget(index))),
     );
     adjustments
 }

@@ -1,5 +1,7 @@
-//! Checks whether frameworks can share one Python environment, which holds only one version of each
-//! of NVIDIA's wheels.
+//! Checks whether frameworks can share one Python environment, which can contain only one version
+//! of each of NVIDIA's wheels.
+//!
+//! A build is one release of a framework for one CUDA version, such as torch 2.9.1 for CUDA 12.8.
 
 use pep440_rs::VersionSpecifiers;
 
@@ -15,18 +17,19 @@ pub enum DependencyConflict {
 }
 
 /// Returns the dependency that keeps two builds out of one environment, if any.
-pub fn find_conflict(a: &BuildCandidate, b: &BuildCandidate) -> Option<DependencyConflict> {
-    let first = a.build;
-    let second = b.build;
-    if triton_crashes(first, second) || triton_crashes(second, first) {
+pub fn find_conflict(left: &BuildCandidate, right: &BuildCandidate) -> Option<DependencyConflict> {
+    let left_build = left.build;
+    let right_build = right.build;
+    if triton_crashes(left_build, right_build) || triton_crashes(right_build, left_build) {
         Some(DependencyConflict::Triton)
-    } else if a.uses_toolkit || b.uses_toolkit {
+    } else if left.uses_toolkit || right.uses_toolkit {
+        // A build that loads the image's toolkit installs none of NVIDIA's wheels.
         None
-    } else if first.cuda.major() != second.cuda.major() {
+    } else if left_build.cuda.major() != right_build.cuda.major() {
         Some(DependencyConflict::Cuda)
-    } else if !overlap(&first.nccl, &second.nccl) {
+    } else if !overlap(&left_build.nccl, &right_build.nccl) {
         Some(DependencyConflict::Nccl)
-    } else if !overlap(&first.cudnn, &second.cudnn) {
+    } else if !overlap(&left_build.cudnn, &right_build.cudnn) {
         Some(DependencyConflict::Cudnn)
     } else {
         None
@@ -41,36 +44,48 @@ fn triton_crashes(torch: &FrameworkBuild, tensorflow: &FrameworkBuild) -> bool {
         .is_some_and(|(required, first_crashing)| required >= first_crashing)
 }
 
-/// Returns whether two ranges overlap. If they do, both contain the higher of their lower bounds,
-/// and a lower bound is always the first specifier.
-fn overlap(x: &VersionSpecifiers, y: &VersionSpecifiers) -> bool {
-    let (Some(a), Some(b)) = (x.first(), y.first()) else {
+/// Returns whether two version ranges overlap, by testing the higher of the two lower bounds
+/// against the other range. Each range's first specifier must be its lower bound.
+fn overlap(left: &VersionSpecifiers, right: &VersionSpecifiers) -> bool {
+    let (Some(left_lower), Some(right_lower)) = (left.first(), right.first()) else {
         return true;
     };
-    if a.version() < b.version() {
-        x.contains(b.version())
+    if left_lower.version() < right_lower.version() {
+        left.contains(right_lower.version())
     } else {
-        y.contains(a.version())
+        right.contains(left_lower.version())
     }
 }
 
 /// Explains why two builds cannot share an environment, if they cannot.
-pub fn describe_conflict(a: &BuildCandidate, b: &BuildCandidate) -> Option<String> {
-    let dependency = find_conflict(a, b)?;
-    let a = a.build;
-    let b = b.build;
+pub fn describe_conflict(left: &BuildCandidate, right: &BuildCandidate) -> Option<String> {
+    let dependency = find_conflict(left, right)?;
+    let left = left.build;
+    let right = right.build;
     Some(match dependency {
         DependencyConflict::Cuda => {
-            let x = a.cuda.major();
-            let y = b.cuda.major();
-            format!("{a} brings CUDA {x} and {b} CUDA {y}, whose wheels overwrite each other")
+            let left_major = left.cuda.major();
+            let right_major = right.cuda.major();
+            format!(
+                "{left} brings CUDA {left_major} and {right} CUDA {right_major}, whose wheels overwrite each other"
+            )
         }
         DependencyConflict::Cudnn => {
-            format!("{a} needs cuDNN {} and {b} needs {}", a.cudnn, b.cudnn)
+            format!(
+                "{left} needs cuDNN {} and {right} needs {}",
+                left.cudnn, right.cudnn
+            )
         }
-        DependencyConflict::Nccl => format!("{a} needs NCCL {} and {b} needs {}", a.nccl, b.nccl),
+        DependencyConflict::Nccl => format!(
+            "{left} needs NCCL {} and {right} needs {}",
+            left.nccl, right.nccl
+        ),
         DependencyConflict::Triton => {
-            let (torch, tensorflow) = if a.triton.is_some() { (a, b) } else { (b, a) };
+            let (torch, tensorflow) = if left.triton.is_some() {
+                (left, right)
+            } else {
+                (right, left)
+            };
             format!("{torch} needs a triton whose import crashes Python beside {tensorflow}")
         }
     })

@@ -1,5 +1,10 @@
-//! Defines the stack: the versions that were chosen for a recipe from the tables. The lock later
-//! makes them exact.
+//! Defines the stack: the versions of the OS, CUDA, cuDNN, Python and frameworks that were chosen
+//! for a recipe from the tables. Locking later makes them exact.
+//!
+//! The tables are the compatibility data built into cudabox. A target is a machine (a GPU and a
+//! driver) that the image must run on. An extension is a Python package that is built from source,
+//! such as a PyTorch CUDA extension. A lock records the exact versions and hashes of everything
+//! that a recipe installs.
 
 use std::collections::BTreeMap;
 
@@ -21,8 +26,8 @@ pub struct Stack {
     pub cudnn: Option<ResolvedCudnn>,
     pub python: Option<ResolvedPython>,
     pub frameworks: Vec<ResolvedFramework>,
-    /// The GPU architectures that extensions are compiled for. It is empty if the recipe has
-    /// neither `archs` nor a target GPU.
+    /// The GPU architectures that follow from the recipe's `archs` or target GPUs. The list is
+    /// empty if the recipe has neither, and [`Self::extension_archs`] then supplies defaults.
     pub archs: Vec<CodeArch>,
 }
 
@@ -31,6 +36,7 @@ pub struct Stack {
 pub struct Toolkit {
     pub version: CudaVersion,
     pub from: InstallMethod,
+    /// The installer, if the recipe supplies its own.
     pub file: Option<FileLocation>,
     /// The host compiler, if the toolkit has nvcc.
     pub gcc: Option<GccVersion>,
@@ -39,8 +45,10 @@ pub struct Toolkit {
 /// The cuDNN that was chosen for a recipe.
 #[derive(Clone, Debug)]
 pub struct ResolvedCudnn {
+    /// The version that the recipe asks for.
     pub wanted: VersionReq<CudnnKind>,
-    /// The first release that is too new for one of the targets, or for a framework that loads it.
+    /// An exclusive upper bound: the first release that is too new for a target GPU, or for a
+    /// framework that loads this cuDNN.
     pub below: Option<CudnnVersion>,
     /// The newest version in the tables that fits, or else the version in the recipe.
     pub version: CudnnVersion,
@@ -94,23 +102,23 @@ impl Stack {
 
     /// Returns the GPU architectures that extensions are compiled for.
     ///
-    /// An image build has no GPU to detect. So without targets, this is native code for each major
-    /// architecture up to 9, and PTX for later ones.
+    /// No GPU can be detected during an image build. So if `archs` is empty, the default is native
+    /// code for sm_75, sm_80 and (from CUDA 11.8) sm_90, plus PTX for newer GPUs.
     pub fn extension_archs(&self) -> Vec<CodeArch> {
         if !self.archs.is_empty() {
             return self.archs.clone();
         }
-        let last = if self.toolkit().version.is_below(&CudaVersion::new(&[11, 8])) {
+        let newest_sm = if self.toolkit().version.is_below(&CudaVersion::new(&[11, 8])) {
             80
         } else {
             90
         };
-        let known = [75, 80, 90].into_iter().filter(|sm| *sm <= last);
-        known
+        let default_sms = [75, 80, 90].into_iter().filter(|sm| *sm <= newest_sm);
+        default_sms
             .map(|sm| CodeArch {
                 sm: Sm(sm),
                 suffix: None,
-                ptx: sm == last,
+                ptx: sm == newest_sm,
             })
             .collect()
     }
@@ -157,12 +165,12 @@ impl Stack {
             };
             // The build may only represent a patch release that the tables omit. Show the requested
             // version then.
-            let listed = chosen
+            let matching_build = chosen
                 .build
                 .filter(|build| chosen.versions.contains(&build.version));
             add(
                 &chosen.framework.to_string(),
-                Some(listed.map_or_else(requested, |build| build.version.to_string())),
+                Some(matching_build.map_or_else(requested, |build| build.version.to_string())),
             );
             if chosen.framework == Framework::Torch {
                 add(

@@ -1,20 +1,25 @@
 //! Checks each build stage by itself, and against the image that copies from it.
+//!
+//! A stage is a helper image that the main image copies files from. The stack is the set of
+//! versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
 
 use super::Stack;
 use crate::model::{Cause, Finding, Severity};
 use crate::recipe::{CopyOrigin, Recipe, Step};
 
-/// Checks the recipe's stages. `known` holds the findings about the recipe itself, which are not
-/// repeated for the stages that inherit them.
-pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Finding> {
+/// Checks the recipe's stages. Stages inherit from the recipe, so a finding that is already in
+/// `image_findings` is not repeated.
+pub fn check_stages(recipe: &Recipe, stack: &Stack, image_findings: &[Finding]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (name, stage) in recipe.stage_recipes() {
         let verdict = super::check(&stage);
         let is_new = |finding: &Finding| {
             finding.severity < Severity::Note
-                && known.iter().all(|old| old.message != finding.message)
+                && image_findings
+                    .iter()
+                    .all(|old| old.message != finding.message)
         };
-        // A stage never has a GPU, so its variables may hide the GPUs.
+        // A stage never runs with a GPU, so a variable that hides the GPUs does no harm there.
         let stage_findings = verdict
             .findings
             .into_iter()
@@ -31,7 +36,7 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Fi
             }
         }));
 
-        let copy = recipe.steps.iter().find_map(|step| match step {
+        let copy_step_span = recipe.steps.iter().find_map(|step| match step {
             Step::CopyFrom {
                 from: CopyOrigin::Stage(from),
                 span,
@@ -39,21 +44,23 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Fi
             } if from == name => Some(span),
             _ => None,
         });
-        let Some(span) = copy else { continue };
+        let Some(span) = copy_step_span else { continue };
+        // The remaining checks are about code that the stage compiles with nvcc.
         if !stage.cuda.profile.has_nvcc() {
             continue;
         }
-        let stage_major = verdict.stack.toolkit().version.major();
-        // If the stage leaves its version open, the lock gives it the image's.
-        let is_stated = stage.cuda.toolkits[0].version.version().is_some();
-        if is_stated
+        let stage_cuda_major = verdict.stack.toolkit().version.major();
+        // A stage that states no CUDA version is locked to the image's version, so it cannot
+        // differ.
+        let stage_states_version = stage.cuda.toolkits[0].version.version().is_some();
+        if stage_states_version
             && stack
                 .toolkits
                 .iter()
-                .all(|toolkit| toolkit.version.major() != stage_major)
+                .all(|toolkit| toolkit.version.major() != stage_cuda_major)
         {
             let message = format!(
-                "the stage `{name}` compiles against CUDA {stage_major}, \
+                "the stage `{name}` compiles against CUDA {stage_cuda_major}, \
                  whose libraries the image lacks"
             );
             let finding = Finding::warning(Cause::CudaLibraryMissing, message);

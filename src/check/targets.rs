@@ -1,4 +1,8 @@
-//! Checks the target machines, each a GPU and a driver, against the image's CUDA toolkit.
+//! Checks a recipe's targets against the image's CUDA toolkit. A target is a machine (a GPU and a
+//! driver) that the image must run on.
+//!
+//! The tables are the compatibility data built into cudabox. `cuda-compat` is NVIDIA's forward
+//! compatibility package, which lets a data-centre GPU run a newer CUDA than its driver supports.
 
 use std::fmt::{self, Display};
 
@@ -30,11 +34,11 @@ impl MachineContext {
 }
 
 /// Runs `check` on each target, and locates each finding at that target's `driver` or `gpu` key.
-pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> Vec<Finding> {
+pub fn check_each_target(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (position, target) in recipe.targets.iter().enumerate() {
         for finding in check(target) {
-            let is_driver = matches!(
+            let is_about_driver = matches!(
                 finding.cause,
                 Cause::CompatLibraryMismatch
                     | Cause::DriverTooNew
@@ -43,7 +47,7 @@ pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> V
             );
             let key = format!(
                 "targets.{position}.{}",
-                if is_driver { "driver" } else { "gpu" }
+                if is_about_driver { "driver" } else { "gpu" }
             );
             let span = recipe
                 .span_of(&key)
@@ -56,8 +60,8 @@ pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> V
 
 /// Reports the problems with the targets that no choice of versions can fix.
 pub fn check_targets(recipe: &Recipe) -> Vec<Finding> {
-    check_each(recipe, |target| {
-        let arm = target
+    check_each_target(recipe, |target| {
+        let arch_warning = target
             .gpu
             .as_ref()
             .filter(|gpu| gpu.needs_arm() && recipe.arch != Arch::Arm64)
@@ -70,7 +74,7 @@ pub fn check_targets(recipe: &Recipe) -> Vec<Finding> {
             });
         check_driver_on_gpu(MachineContext::of(recipe), target)
             .into_iter()
-            .chain(arm)
+            .chain(arch_warning)
             .collect()
     })
 }
@@ -80,24 +84,24 @@ pub fn check_driver_on_gpu(context: MachineContext, target: &Target) -> Option<F
     let machine = context.machine;
     let gpu = target.gpu.as_ref()?;
     let driver = target.driver.as_ref()?;
-    let first = gpu.first_cuda.as_ref().and_then(ToolkitRelease::of);
-    match (&gpu.last_driver_branch, first) {
-        (Some(last), _) if last.is_below(driver) => Some(Finding::error(
+    let first_toolkit = gpu.first_cuda.as_ref().and_then(ToolkitRelease::of);
+    match (&gpu.last_driver_branch, first_toolkit) {
+        (Some(last_branch), _) if last_branch.is_below(driver) => Some(Finding::error(
             Cause::DriverTooNew,
-            format!("the last driver for {gpu} is {last}, but {machine} has {driver}"),
+            format!("the last driver for {gpu} is {last_branch}, but {machine} has {driver}"),
         )),
-        (_, Some(first)) if driver.is_below(&first.driver_branch) => {
+        (_, Some(first_toolkit)) if driver.is_below(&first_toolkit.driver_branch) => {
             // Some Ampere GPUs were already supported by the driver branch before their toolkit's.
-            let severity = if first.cuda.series() < CudaVersion::new(&[11, 8]) {
+            let severity = if first_toolkit.cuda.series() < CudaVersion::new(&[11, 8]) {
                 Severity::Warning
             } else {
                 Severity::Error
             };
             let message = format!(
                 "{gpu} needs driver {} or newer, but {machine} has {driver}",
-                first.driver_branch
+                first_toolkit.driver_branch
             );
-            let fix = format!("upgrade the driver to {}", first.driver_branch);
+            let fix = format!("upgrade the driver to {}", first_toolkit.driver_branch);
             Some(Finding::new(severity, Cause::DriverTooOld, message).with_fix(fix))
         }
         _ => None,
@@ -107,7 +111,7 @@ pub fn check_driver_on_gpu(context: MachineContext, target: &Target) -> Option<F
 /// Checks each target's driver and GPU against a CUDA version.
 pub fn check_toolkit_on_targets(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Finding> {
     let name = CudaLabel(cuda);
-    check_each(recipe, |target| {
+    check_each_target(recipe, |target| {
         let driver = check_minimum_driver(MachineContext::of(recipe), target, &name, cuda)
             .or_else(|| check_nvcc_output(recipe, target, cuda));
         let gpu = target.gpu.as_ref().and_then(|gpu| {
@@ -184,17 +188,19 @@ impl Display for CudaLabel<'_> {
 
 /// Returns the target's driver if it runs `cuda` only through minor-version compatibility. Such a
 /// driver cannot compile that CUDA's PTX.
-pub fn lagging_driver<'a>(
+pub fn driver_too_old_for_ptx<'a>(
     context: MachineContext,
     target: &'a Target,
     cuda: &CudaVersion,
 ) -> Option<&'a DriverVersion> {
+    // Without a minor version, the matching driver branch is unknown.
     if cuda.parts().len() <= 1 {
         return None;
     }
     let driver = target.driver.as_ref()?;
-    let lags = driver.is_below(&ToolkitRelease::of(cuda)?.driver_branch);
-    (lags && !(context.compat && forward_compatibility(target) != ForwardCompatibility::Refused))
+    let is_older_than_toolkit = driver.is_below(&ToolkitRelease::of(cuda)?.driver_branch);
+    (is_older_than_toolkit
+        && !(context.compat && forward_compatibility(target) != ForwardCompatibility::Refused))
         .then_some(driver)
 }
 
@@ -204,18 +210,18 @@ fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Op
     if !recipe.cuda.profile.has_nvcc() {
         return None;
     }
-    let driver = lagging_driver(MachineContext::of(recipe), target, cuda)?;
+    let driver = driver_too_old_for_ptx(MachineContext::of(recipe), target, cuda)?;
     let name = CudaLabel(cuda);
     let cause = Cause::PtxNewerThanDriver;
-    let lags = || {
+    let ptx_message = || {
         format!(
             "driver {driver} runs {name} by minor-version compatibility, but cannot compile its PTX"
         )
     };
-    let archs_run_on = |gpu: &Gpu, ptx| {
+    let archs_run_on = |gpu: &Gpu, allow_ptx| {
         recipe.archs.iter().any(|arch| {
             CodeArch {
-                ptx: ptx && arch.ptx,
+                ptx: allow_ptx && arch.ptx,
                 ..*arch
             }
             .runs_on(gpu.sm)
@@ -228,13 +234,13 @@ fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Op
                 "`archs` gives {gpu} only PTX, and driver {driver} cannot compile PTX of {name}"
             ),
         ),
-        Some(gpu) => Finding::note(cause, lags()).with_fix(format!(
+        Some(gpu) => Finding::note(cause, ptx_message()).with_fix(format!(
             "when you call nvcc yourself, pass `-arch={}`",
             gpu.sm
         )),
-        None if recipe.archs.is_empty() => Finding::warning(cause, lags())
+        None if recipe.archs.is_empty() => Finding::warning(cause, ptx_message())
             .with_fix("name the target's `gpu`, so that code is compiled for the GPU itself"),
-        None => Finding::note(cause, lags()),
+        None => Finding::note(cause, ptx_message()),
     })
 }
 
@@ -300,8 +306,8 @@ pub fn driver_runs(context: MachineContext, target: &Target, cuda: &CudaVersion)
         || (context.compat && forward_compatibility(target) != ForwardCompatibility::Refused)
 }
 
-/// Checks the target's driver against the minimum for `cuda`. `name` is what needs that CUDA, for
-/// the message.
+/// Checks the target's driver against the minimum for `cuda`. `name` is the subject of the message,
+/// such as "CUDA 12.9" or a framework.
 pub fn check_minimum_driver(
     context: MachineContext,
     target: &Target,

@@ -1,4 +1,6 @@
 //! Checks TensorRT against the image's CUDA, its cuDNN and the target GPUs.
+//!
+//! A target is a machine (a GPU and a driver) that the image must run on.
 
 use super::Toolkit;
 use crate::model::facts::Sm;
@@ -10,39 +12,45 @@ use crate::recipe::Recipe;
 /// matrices.
 pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     let requested = recipe.tensorrt.as_ref()?.version();
-    let cuda = toolkit.version.major();
+    let cuda_major = toolkit.version.major();
     let release = TensorrtVersion::new;
-    let is_before =
-        |first: &[u32]| requested.is_some_and(|version| version.is_below(&release(first)));
-    let first: &[u32] = if cuda > 12 { &[10, 13] } else { &[8, 6] };
+    let requested_is_before = |first_release: &[u32]| {
+        requested.is_some_and(|version| version.is_below(&release(first_release)))
+    };
+    // The first TensorRT for CUDA 13 is 10.13, and the first for CUDA 12 is 8.6.
+    let first_release: &[u32] = if cuda_major > 12 { &[10, 13] } else { &[8, 6] };
     let name = requested.map_or("the newest TensorRT".into(), |version| {
         format!("TensorRT {version}")
     });
-    let too_old = recipe.gpus().find_map(|gpu| {
-        let (dropped_by, last): (&[u32], _) = if gpu.sm < Sm(70) {
+    // TensorRT 10 dropped the GPUs before Volta (sm_70), and 10.5 dropped Volta.
+    let dropped_gpu = recipe.gpus().find_map(|gpu| {
+        let (dropped_by, last_supporting): (&[u32], _) = if gpu.sm < Sm(70) {
             (&[10], [8, 6])
         } else {
             (&[10, 5], [10, 4])
         };
-        (gpu.sm < Sm(75) && !is_before(dropped_by)).then_some((gpu, last))
+        (gpu.sm < Sm(75) && !requested_is_before(dropped_by)).then_some((gpu, last_supporting))
     });
-    let too_new = recipe
+    let too_new_gpu = recipe
         .gpus()
-        .find(|gpu| gpu.sm >= Sm(100) && is_before(&[10, 8]));
-    let cudnn = recipe
+        .find(|gpu| gpu.sm >= Sm(100) && requested_is_before(&[10, 8]));
+    let cudnn_major = recipe
         .cudnn
         .as_ref()
         .and_then(|cudnn| cudnn.version.version())
         .map(|version| version.major());
     let lacks_cudnn = |version: Option<&TensorrtVersion>| {
-        version.is_some_and(|version| version.major() < 9) && cudnn != Some(8)
+        version.is_some_and(|version| version.major() < 9) && cudnn_major != Some(8)
     };
 
-    let (message, version) = if cuda > 11 && is_before(first) {
-        (format!("{name} predates CUDA {cuda}"), release(&[10]))
-    } else if let Some((gpu, last)) = too_old {
-        (format!("{name} has dropped {gpu}"), release(&last))
-    } else if let Some(gpu) = too_new {
+    let (message, suggested) = if cuda_major > 11 && requested_is_before(first_release) {
+        (format!("{name} predates CUDA {cuda_major}"), release(&[10]))
+    } else if let Some((gpu, last_supporting)) = dropped_gpu {
+        (
+            format!("{name} has dropped {gpu}"),
+            release(&last_supporting),
+        )
+    } else if let Some(gpu) = too_new_gpu {
         (format!("{name} predates {gpu}"), release(&[10]))
     } else if lacks_cudnn(requested) {
         (format!("{name} needs cuDNN 8"), requested?.clone())
@@ -52,11 +60,11 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
 
     let mut fix = Vec::new();
     let mut set = Vec::new();
-    if requested != Some(&version) {
-        fix.push(format!("`tensorrt: {version}`"));
-        set.push(format!("tensorrt={version}"));
+    if requested != Some(&suggested) {
+        fix.push(format!("`tensorrt: {suggested}`"));
+        set.push(format!("tensorrt={suggested}"));
     }
-    if lacks_cudnn(Some(&version)) {
+    if lacks_cudnn(Some(&suggested)) {
         fix.push("`cudnn: 8`".into());
         set.push("cudnn.version=8".into());
     }

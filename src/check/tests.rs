@@ -1,4 +1,7 @@
 //! Tests the choice of a stack, and that every suggested fix makes its recipe pass.
+//!
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
+//! The tables are the compatibility data built into cudabox.
 
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
@@ -198,7 +201,7 @@ proptest! {
 }
 
 #[test]
-fn a_hint_names_cuda_version_when_cuda_is_or_becomes_a_map() {
+fn a_hint_uses_the_key_cuda_version_when_cuda_is_a_map() {
     for (cuda, hint) in [
         ("13.0", "set `cuda: 12.9`"),
         (
@@ -277,7 +280,7 @@ fn torch_comes_from_its_own_index_only_when_it_must() {
 }
 
 #[test]
-fn what_a_source_offers_overrides_the_tables() {
+fn versions_offered_by_the_install_method_override_the_tables() {
     let offered = [Some(
         ["12.4.1", "13.0.2"]
             .map(|text| text.parse().unwrap())
@@ -291,7 +294,7 @@ fn what_a_source_offers_overrides_the_tables() {
 }
 
 #[test]
-fn an_open_version_avoids_the_series_of_another_toolkit() {
+fn a_major_only_version_avoids_the_minor_version_of_another_toolkit() {
     let verdict = check(&recipe("os: noble; cuda: [12, 12.9]"));
     assert!(verdict.is_possible());
     assert_eq!(verdict.stack.toolkit().version.series().to_string(), "12.8");

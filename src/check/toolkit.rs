@@ -1,5 +1,9 @@
 //! Checks a CUDA toolkit against its install method, the OS, the host compiler and the requested
 //! tools.
+//!
+//! An install method is the source of a toolkit, such as NVIDIA's apt repository or a runfile. A
+//! series is a `major.minor` version, such as 12.9. The tables are the compatibility data built
+//! into cudabox. A toolkit's `position` is its index in the recipe, where 0 is the default toolkit.
 
 use std::fmt;
 
@@ -24,8 +28,8 @@ impl fmt::Display for ToolkitCandidate {
     }
 }
 
-/// Returns the newest release of each series that the recipe allows for the toolkit at `position`,
-/// newest first. The list is never empty.
+/// Returns the versions to try for the toolkit at `position`, newest first. There is one for each
+/// series that the recipe allows, and always at least one.
 ///
 /// The series in `taken` belong to the recipe's other toolkits, and are avoided if possible.
 pub fn candidates(
@@ -53,13 +57,15 @@ pub fn candidates(
     };
 
     versions.retain(|version| requested.version.matches(version));
-    versions.sort_by(|a, b| b.cmp(a));
+    versions.sort_by(|left, right| right.cmp(left));
     versions.dedup_by_key(|version| version.series());
-    let is_free = |version: &CudaVersion| !taken.contains(&version.series());
-    if versions.iter().any(is_free) {
-        versions.retain(is_free);
+    let is_series_free = |version: &CudaVersion| !taken.contains(&version.series());
+    if versions.iter().any(is_series_free) {
+        versions.retain(is_series_free);
     }
 
+    // No known release matches. Use the recipe's own version, so that the checks can explain the
+    // problem.
     if versions.is_empty() {
         let stated = requested.version.version().unwrap_or(&recipe.os.cuda_min);
         let version = if stated.parts().len() == 1 {
@@ -135,6 +141,7 @@ pub fn check_toolkit(
         toolkit.gcc = Some(choose_gcc(recipe, &toolkit.version, &mut findings));
     }
 
+    // Tools and `cuda-compat` are installed only with the default toolkit.
     if position == 0 {
         findings.extend(
             recipe
@@ -320,7 +327,7 @@ fn check_compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
 
 /// Checks that the toolkit has `tool`, and that the tool supports the target GPUs.
 fn check_tool(recipe: &Recipe, toolkit: &Toolkit, tool: Tool) -> Option<Finding> {
-    let too_new = recipe.gpus().find(|gpu| gpu.sm >= Sm(80));
+    let gpu_too_new_for_nvprof = recipe.gpus().find(|gpu| gpu.sm >= Sm(80));
     let finding = match (tool, toolkit.from) {
         (Tool::Nvprof, _) if toolkit.version.major() > 12 => Finding::error(
             Cause::ToolUnavailable,
@@ -344,7 +351,7 @@ fn check_tool(recipe: &Recipe, toolkit: &Toolkit, tool: Tool) -> Option<Finding>
         ),
         (Tool::Nvprof, _) => Finding::warning(
             Cause::ToolUnavailable,
-            format!("nvprof refuses {}", too_new?),
+            format!("nvprof refuses {}", gpu_too_new_for_nvprof?),
         )
         .with_fix("use nsys or ncu"),
         _ => return None,

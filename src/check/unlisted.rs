@@ -1,5 +1,9 @@
-//! Checks and resolves the frameworks that have no build in the tables. These are the ones that
-//! always load the image's CUDA, and unknown versions of the others.
+//! Checks and resolves the frameworks that have no build in the tables. Such a framework either
+//! always loads the image's CUDA toolkit, or is requested in a version that the tables lack.
+//!
+//! A build is one release of a framework for one CUDA version, such as torch 2.9.1 for CUDA 12.8.
+//! The tables are the compatibility data built into cudabox. The profile says how much of the
+//! toolkit is installed, from `runtime` to `full`.
 
 use pep440_rs::Version;
 
@@ -71,28 +75,36 @@ fn check_need(
 /// Checks that a requested release exists for the toolkit, and that the recipe has its cuDNN.
 fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
     let requested = &recipe.frameworks[&framework].version;
-    let cuda = toolkit.version.major();
-    let releases = framework.spec().releases_for(cuda)?;
-    let built = releases.versions();
+    let cuda_major = toolkit.version.major();
+    let releases = framework.spec().releases_for(cuda_major)?;
+    let versions_for_cuda = releases.versions();
     // A range with no upper bound is not known to hold for the framework's next major version, so
     // only versions of its first major version are tried.
-    let major = built.first()?.version().release()[0];
-    let mut candidates =
-        (0..100).flat_map(|minor| (0..5).map(move |patch| Version::new([major, minor, patch])));
-    if !candidates.any(|version| requested.contains(&version) && built.contains(&version)) {
-        let message = format!("{framework}{requested} is not for CUDA {cuda}, which takes {built}");
+    let framework_major = versions_for_cuda.first()?.version().release()[0];
+    let mut candidates = (0..100)
+        .flat_map(|minor| (0..5).map(move |patch| Version::new([framework_major, minor, patch])));
+    if !candidates
+        .any(|version| requested.contains(&version) && versions_for_cuda.contains(&version))
+    {
+        let message = format!(
+            "{framework}{requested} is not for CUDA {cuda_major}, which takes {versions_for_cuda}"
+        );
         return Some(Finding::error(Cause::CudaLibraryMissing, message));
     }
-    let needed = releases.cudnn?;
+    let needed_cudnn_major = releases.cudnn?;
     let Some(cudnn) = &recipe.cudnn else {
-        let message = format!("{framework} needs cuDNN {needed}, and the recipe has none");
+        let message =
+            format!("{framework} needs cuDNN {needed_cudnn_major}, and the recipe has none");
         return Some(Finding::error(Cause::CudnnMissing, message));
     };
-    let recipe_major = cudnn.version.version().map_or(9, |version| version.major());
-    if recipe_major == needed {
+    // A recipe that states no cuDNN version is taken to get cuDNN 9.
+    let recipe_cudnn_major = cudnn.version.version().map_or(9, |version| version.major());
+    if recipe_cudnn_major == needed_cudnn_major {
         return None;
     }
-    let message = format!("{framework} for CUDA {cuda} needs cuDNN {needed}, not {recipe_major}");
+    let message = format!(
+        "{framework} for CUDA {cuda_major} needs cuDNN {needed_cudnn_major}, not {recipe_cudnn_major}"
+    );
     Some(Finding::error(Cause::CudnnVersionMismatch, message))
 }
 
@@ -107,6 +119,7 @@ pub fn resolve(
     let requested = &recipe.frameworks[&framework];
     let variant = requested.variant.as_deref();
     let uses_toolkit = !framework.spec().has_cuda_wheels() || variant == Some("local");
+    // For example, the variant `cu128` means CUDA 12.
     let variant_major = variant.and_then(|variant| {
         variant
             .trim_start_matches(char::is_alphabetic)
@@ -114,7 +127,7 @@ pub fn resolve(
             .parse()
             .ok()
     });
-    let for_cuda = framework
+    let versions_for_cuda = framework
         .spec()
         .releases_for(toolkit.version.major())
         .map(FrameworkReleases::versions);
@@ -130,7 +143,7 @@ pub fn resolve(
             .version
             .iter()
             .cloned()
-            .chain(for_cuda.into_iter().flatten())
+            .chain(versions_for_cuda.into_iter().flatten())
             .collect(),
         cuda_major,
         torch_index: if framework == Framework::Torch {

@@ -26,28 +26,35 @@ impl CudaFolder {
             .split('/')
             .filter(|name| !["", "."].contains(name))
             .collect();
-        let is_home = |name: &str| {
-            pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_match(name) || is_home_variable(name)
+        let is_cuda_home = |name: &str| {
+            pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_match(name) || is_cuda_home_variable(name)
         };
         let is_multiarch = |name: &str| name.ends_with("-linux-gnu");
-        let in_toolkit = match names[..] {
-            ["usr", "local", home, ref below @ ..] if is_home(home) => below,
-            [home, ref below @ ..] if is_home_variable(home) => below,
+        let path_in_toolkit = match names[..] {
+            ["usr", "local", home, ref below @ ..] if is_cuda_home(home) => below,
+            [home, ref below @ ..] if is_cuda_home_variable(home) => below,
             _ => &[],
         };
         match names[..] {
             [.., "lib" | "lib64", "stubs"] => Some(Self::Stubs),
-            [.., parent, "stubs"] if is_multiarch(parent) || is_home(parent) => Some(Self::Stubs),
-            [.., home, "compat"] | [.., home, "compat", _] if is_home(home) => Some(Self::Compat),
+            [.., parent, "stubs"] if is_multiarch(parent) || is_cuda_home(parent) => {
+                Some(Self::Stubs)
+            }
+            [.., home, "compat"] | [.., home, "compat", _] if is_cuda_home(home) => {
+                Some(Self::Compat)
+            }
             ["usr", "lib", system] | ["lib", system] if is_multiarch(system) => {
                 Some(Self::Libraries)
             }
-            _ if matches!(in_toolkit, [.., "lib" | "lib64"]) => Some(Self::Libraries),
+            _ if matches!(path_in_toolkit, [.., "lib" | "lib64"]) => Some(Self::Libraries),
             _ => None,
         }
     }
 
     /// Returns whether a script or a search path names a directory of this kind, or a file in one.
+    // RENAME: is_mentioned_in
+    /// Returns whether a script or a search path mentions a directory of this kind, or a file in
+    /// one.
     pub fn is_named_in(self, text: &str) -> bool {
         let mut paths = text.split(|c: char| c.is_whitespace() || ":;=,'\"()<>&|".contains(c));
         paths.any(|path| {
@@ -59,7 +66,7 @@ impl CudaFolder {
     }
 }
 
-fn is_home_variable(name: &str) -> bool {
+fn is_cuda_home_variable(name: &str) -> bool {
     pattern!(r"\A\$\{?CUDA_(HOME|PATH|ROOT)\}?\z").is_match(name)
 }
 
@@ -92,6 +99,7 @@ pub fn check_library_path(value: &str, has_framework: bool) -> Option<Finding> {
 /// Checks any variable other than `LD_LIBRARY_PATH`. The caller adds the fix, because it knows
 /// where the variable is set.
 pub fn check_variable(name: &str, value: &str) -> Option<Finding> {
+    // The value depends on another variable, so it is unknown.
     if value.contains('$') {
         return None;
     }
@@ -124,12 +132,12 @@ pub fn check_variable(name: &str, value: &str) -> Option<Finding> {
 
 /// Checks `CUDA_VISIBLE_DEVICES`. CUDA stops reading the list at the first entry that names no GPU.
 fn check_visible_devices(value: &str) -> Option<Finding> {
-    let first = value.split(',').next()?.trim();
-    let why = if first.is_empty() {
+    let first_entry = value.split(',').next()?.trim();
+    let why = if first_entry.is_empty() {
         "is empty, which hides every GPU".into()
-    } else if pattern!(r"\A-\d").is_match(first) {
+    } else if pattern!(r"\A-\d").is_match(first_entry) {
         format!("is {value:.60}, which hides every GPU")
-    } else if pattern!(r"\A(\+?\d|GPU-|MIG-)").is_match(first) {
+    } else if pattern!(r"\A(\+?\d|GPU-|MIG-)").is_match(first_entry) {
         return None;
     } else {
         format!("is {value:.60}, which names no GPU")
@@ -145,7 +153,7 @@ mod tests {
     use super::CudaFolder::{self, Compat, Libraries, Stubs};
 
     #[test]
-    fn a_folder_is_known_by_whole_components() {
+    fn folders_are_classified_by_whole_path_components() {
         for (kind, paths) in [
             (
                 Some(Stubs),

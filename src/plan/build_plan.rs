@@ -1,5 +1,10 @@
-//! Defines everything that a build reads: the plans of an image, of its stages and of its compiled
-//! wheels.
+//! Defines everything that `cudabox build` reads: the plans of an image, of its stages and of the
+//! wheels that are compiled for its extensions.
+//!
+//! A plan describes an image as data: its layers, steps and settings. A stage is a helper image
+//! that the main image copies files from. An extension is a Python package that is built from
+//! source, such as a PyTorch CUDA extension. A lock records the exact versions and hashes of
+//! everything that a recipe installs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -50,10 +55,10 @@ pub struct Compilation {
 impl BuildPlan {
     pub fn new(locked: &LockedRecipe) -> Result<Self> {
         let LockedRecipe { recipe, lock, .. } = locked;
-        let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
+        let compiler_stage_name = Ident::new_unchecked(EXTENSIONS_STAGE);
         let compiler = lock
             .compiler_stage(recipe)
-            .map(|stage| locked.stage(&compiler_name, stage))
+            .map(|stage| locked.stage(&compiler_stage_name, stage))
             .transpose()?;
         let image = ImageBuild::new(locked, compiler.as_ref())?;
         let mut stages = Vec::new();
@@ -84,8 +89,11 @@ impl BuildPlan {
 
 impl ImageBuild {
     fn new(locked: &LockedRecipe, compiler_stage: Option<&LockedRecipe>) -> Result<Self> {
+        // `None`: a build has no output folder that `copy` steps must leave out.
         let plan = locked.plan(None)?;
-        let mut compilers = BTreeMap::new();
+        // There are at most two: the key is `true` for the compiler stage and `false` for this
+        // image.
+        let mut compiler_plans = BTreeMap::new();
         let mut compilations = Vec::new();
         for extension in &plan.extensions {
             let stage = if extension.spec.in_stage {
@@ -94,11 +102,11 @@ impl ImageBuild {
                 None
             };
             let compiler = stage.unwrap_or(locked);
-            let compiler_plan = match compilers.get(&stage.is_some()) {
+            let compiler_plan = match compiler_plans.get(&stage.is_some()) {
                 Some(compiler_plan) => Arc::clone(compiler_plan),
                 None => Arc::new(packages_only(compiler)?),
             };
-            compilers.insert(stage.is_some(), Arc::clone(&compiler_plan));
+            compiler_plans.insert(stage.is_some(), Arc::clone(&compiler_plan));
             compilations.push(Compilation {
                 extension: extension.clone(),
                 key: wheel_key(extension, compiler),
@@ -142,7 +150,7 @@ fn wheel_key(
         .filter(|(name, _)| !PARALLELISM_VARIABLES.contains(&name.as_str()))
         .collect();
 
-    let is_used = |wheel: &&Wheel| {
+    let affects_compilation = |wheel: &&Wheel| {
         let is_linked =
             Framework::of_wheel(wheel.name.as_ref()).is_some() || wheel.name.as_ref() == "numpy";
         wheel.layer == VENV_LAYER && (is_linked || against.contains(&wheel.name))
@@ -152,16 +160,16 @@ fn wheel_key(
     let wheels: BTreeSet<_> = lock
         .wheels
         .iter()
-        .filter(is_used)
+        .filter(affects_compilation)
         .chain(tools)
         .map(|wheel| wheel.blob.sha256.to_string())
         .collect();
 
-    let headers = recipe
+    let dev_packages = recipe
         .apt
         .iter()
         .filter(|package| package.name.ends_with("-dev"));
-    let headers = headers.map(|package| {
+    let dev_packages = dev_packages.map(|package| {
         (
             &package.name,
             lock.debs
@@ -180,7 +188,7 @@ fn wheel_key(
         recipe.arch.to_string(),
         base,
         &lock.stack,
-        BTreeMap::from_iter(headers),
+        BTreeMap::from_iter(dev_packages),
     );
     CacheKey::new(
         "compiled wheel",

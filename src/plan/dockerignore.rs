@@ -41,48 +41,48 @@ impl Dockerignore {
         let canonical = |path: &Path| path.canonicalize().ok_or_log("resolve the recipe's folder");
         let is_in_folder =
             |recipe: &&PathBuf| canonical(files::folder_of(recipe)) == canonical(folder);
-        let per_recipe = recipes
+        let recipe_ignore_files = recipes
             .iter()
             .filter(is_in_folder)
             .map(|recipe| recipe.with_added_extension("dockerignore"));
-        let mut candidates = per_recipe.chain([folder.join(".dockerignore")]);
+        let mut candidates = recipe_ignore_files.chain([folder.join(".dockerignore")]);
         let Some(path) = &candidates.find(|path| path.exists()) else {
             return Ok(Self::default());
         };
 
         let source = files::read_source(path, MAX_BYTES)?;
         let mut patterns = Vec::new();
-        let mut start = 0;
+        let mut line_offset = 0;
         for line in source.text.split('\n') {
             let span = Span {
                 source: source.clone(),
-                range: start..start + line.len(),
+                range: line_offset..line_offset + line.len(),
             };
-            start += line.len() + 1;
+            line_offset += line.len() + 1;
             if line.starts_with('#') || line.trim().is_empty() {
                 continue;
             }
-            let invalid = || {
+            let invalid_pattern_error = || {
                 Error::input(
                     "this is not a valid pattern",
                     "correct the line, or remove it",
                 )
                 .with_span(span)
             };
-            patterns.push(IgnorePattern::parse(line.trim()).ok_or_else(invalid)?);
+            patterns.push(IgnorePattern::parse(line.trim()).ok_or_else(invalid_pattern_error)?);
         }
         Ok(Self(patterns))
     }
 
     /// Matches `path`, given the decision for its parent folder. The last matching pattern wins.
-    pub fn decide(&self, path: &Path, folder: &IgnoreDecision) -> IgnoreDecision {
+    pub fn decide(&self, path: &Path, parent_decision: &IgnoreDecision) -> IgnoreDecision {
         let path = with_forward_slashes(path);
         let mut decision = IgnoreDecision::default();
         for (position, pattern) in self.0.iter().enumerate() {
-            // Docker tries a pattern only if it would change the result, which also limits what is
-            // inherited.
+            // Docker tries a pattern only if a match would change the result. A pattern that is not
+            // tried is not recorded in `matched`, so paths below do not inherit it.
             let would_change = pattern.is_exception == decision.is_excluded;
-            if folder.matched.binary_search(&position).is_ok()
+            if parent_decision.matched.binary_search(&position).is_ok()
                 || (would_change && pattern.matches(&path))
             {
                 decision.is_excluded = !pattern.is_exception;

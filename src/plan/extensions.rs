@@ -1,5 +1,9 @@
-//! Plans the Python packages that are compiled into wheels: the recipe's extensions, and the sdists
-//! that the lock added because their index has no wheel.
+//! Plans the Python packages that are compiled into wheels: the recipe's extensions and the lock's
+//! implicit sdists.
+//!
+//! An extension is a Python package that is built from source, such as a PyTorch CUDA extension. An
+//! implicit sdist is a source distribution that is built only because its index has no wheel. A
+//! lock records the exact versions and hashes of everything that a recipe installs.
 
 use std::collections::HashMap;
 
@@ -35,12 +39,12 @@ pub fn plan_extensions(
                 .cloned()
                 .ok_or_else(|| Lock::missing_entry_error(spec.name.as_ref()))
         };
-        let unset = defaults
+        let remaining_defaults = defaults
             .iter()
-            .filter(|(name, _)| spec.env.iter().all(|(set, _)| set != name));
+            .filter(|(name, _)| spec.env.iter().all(|(set_name, _)| set_name != name));
         Ok(PlannedExtension {
             spec: recipe::Extension {
-                env: unset.chain(&spec.env).cloned().collect(),
+                env: remaining_defaults.chain(&spec.env).cloned().collect(),
                 ..spec.clone()
             },
             index: recipe.indexes.get(&spec.name).cloned(),
@@ -90,8 +94,8 @@ fn default_variables(recipe: &Recipe, stack: &Stack) -> [(String, EnvValue); 3] 
     })
 }
 
-/// Returns the value of a recipe variable with references to earlier variables expanded, because
-/// the compiler does not receive those.
+/// Returns the value of the variable `name`, with references to earlier variables of `env`
+/// expanded. The image that compiles an extension does not have the recipe's other variables.
 fn expanded_value(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
     /// Limits the expansion, since each variable could double the length of the previous one.
     const MAX_SEGMENTS: usize = 256;

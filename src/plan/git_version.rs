@@ -1,6 +1,7 @@
-//! Builds a stand-in for `.git`, for projects that take their version from git.
+//! Builds a stand-in for `.git`: a minimal repository for projects that derive their version from
+//! git, as setuptools-scm does.
 //!
-//! The real folder never enters an image. The stand-in has the commit's id and date, the nearest
+//! The real `.git` never enters an image. The stand-in has the commit's id and date, the nearest
 //! tags at their real distances, and the tracked files that are copied anyway. It has no remotes,
 //! messages, authors or earlier contents.
 
@@ -69,6 +70,7 @@ struct GitVersion {
 }
 
 struct GitTag {
+    /// The number of commits between the tag and `HEAD`.
     distance: usize,
     is_annotated: bool,
 }
@@ -130,6 +132,8 @@ fn trimmed_text(output: &[u8]) -> String {
 }
 
 impl GitVersion {
+    /// Reads the version facts. `counts_commits` means that the project counts all commits, so the
+    /// stand-in needs as many as the real history.
     fn of(checkout: &Path, counts_commits: bool) -> io::Result<Self> {
         let query = |args: &[&str]| {
             git::output(git::command(checkout).args(args), &[]).map(|output| trimmed_text(&output))
@@ -206,26 +210,26 @@ impl GitVersion {
             &["hash-object", "-w", "--no-filters", "--stdin-paths"],
             &paths,
         )?;
-        let entry = |(name, blob): (&String, &str), flips_mode: bool| {
+        let index_entry = |(name, blob): (&String, &str), flips_mode: bool| {
             let mode = files::usual_mode(files::is_executable(&checkout.join(name)) != flips_mode);
             format!("100{mode:o} {blob}\t{name}\0")
         };
         let tracked = || names.iter().zip(blobs.lines());
-        let mut entries: String = tracked().map(|file| entry(file, false)).collect();
+        let mut entries: String = tracked().map(|file| index_entry(file, false)).collect();
         run(&["update-index", "-z", "--index-info"], &entries)?;
         let tree = run(&["write-tree"], "")?;
         // One staged mode change makes the repository dirty, like the checkout.
         if self.is_dirty {
-            entries.extend(tracked().take(1).map(|file| entry(file, true)));
+            entries.extend(tracked().take(1).map(|file| index_entry(file, true)));
         }
         fs::remove_file(folder.join(".git/index"))?;
         run(&["update-index", "-z", "--index-info"], &entries)?;
         // The index cannot have timestamps that match the files in the image, so git must not
         // compare them.
-        let all: String = names.iter().map(|name| format!("{name}\0")).collect();
+        let nul_separated_names: String = names.iter().map(|name| format!("{name}\0")).collect();
         run(
             &["update-index", "-z", "--assume-unchanged", "--stdin"],
-            &all,
+            &nul_separated_names,
         )?;
 
         let identity = format!("cudabox <> {} +0000", self.time);
@@ -255,8 +259,8 @@ impl GitVersion {
         // but never reads it.
         let object = |id: &str| folder.join(".git/objects").join(&id[..2]).join(&id[2..]);
         fs::create_dir_all(files::folder_of(&object(&self.commit)))?;
-        let empty = run(&["hash-object", "-w", "--stdin"], "")?;
-        fs::copy(object(&empty), object(&self.commit))?;
+        let empty_blob = run(&["hash-object", "-w", "--stdin"], "")?;
+        fs::copy(object(&empty_blob), object(&self.commit))?;
         write(
             &format!("refs/replace/{}", self.commit),
             &format!("{tip}\n"),
@@ -281,7 +285,7 @@ fn pack(folder: &Path, archive: &Path) -> io::Result<()> {
                 .map_err(io::Error::other)?,
         )?;
     }
-    // Steps see the order of the copied files' modification times, so this file's place in it must
-    // be fixed.
+    // Later steps can see which copied files are newer than others. A fixed time keeps the archive
+    // at the same place in that order.
     tar.into_inner()?.set_modified(SystemTime::UNIX_EPOCH)
 }

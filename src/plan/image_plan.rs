@@ -1,4 +1,8 @@
 //! Defines [`ImagePlan`], which describes an image as data, and the layers in it.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. An extension
+//! is a Python package that is built from source, such as a PyTorch CUDA extension. A bootstrapped
+//! base is a root file system that cudabox assembles from debs instead of pulling an image.
 
 use std::collections::BTreeMap;
 
@@ -37,6 +41,7 @@ pub struct ImagePlan {
     pub python: PythonVersion,
     /// The platform for which the locked wheels are downloaded.
     pub platform: Platform,
+    /// Whether CUDA's static libraries stay in the image.
     pub keeps_static: bool,
     pub layers: Vec<Layer>,
     /// The packages that are compiled into wheels, and installed after all of `layers`.
@@ -46,13 +51,15 @@ pub struct ImagePlan {
     /// The recipe's `env`.
     pub recipe_env: Vec<(String, EnvValue)>,
     pub steps: Vec<PlannedStep>,
+    /// The container settings, such as the user and the entrypoint.
     pub image: ImageSettings,
     /// The copies of the recipe and its lock that are stored in the image.
     pub records: Vec<Asset>,
 }
 
 impl ImagePlan {
-    /// Returns this plan without its packages, for a base that already has them.
+    /// Returns this plan without its package layers, for building on an image that already has
+    /// them.
     pub fn after_packages(&self) -> Self {
         Self {
             layers: Vec::new(),
@@ -89,7 +96,7 @@ pub struct Layer {
     pub debs: Vec<Deb>,
     pub wheels: Vec<Wheel>,
     pub files: Vec<LockedFile>,
-    /// The folders to deduplicate this layer's wheels against, if it has CUDA's wheels.
+    /// If the layer has NVIDIA's wheels, the folders that may already contain the same libraries.
     pub duplicate_libraries: Option<DuplicateLibraries>,
 }
 

@@ -1,4 +1,6 @@
 //! Lists the local files that a `copy` step puts into an image.
+//!
+//! The stand-in for `.git` is a minimal repository from which build tools can read a version.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,9 +27,9 @@ pub struct LocalFiles {
     /// The mode of every file, if the step sets one or copies a credential by name.
     pub mode: Option<u32>,
     /// The paths that were left out of `entries` because they may hold credentials.
-    left_out: Vec<PathBuf>,
+    omitted_credentials: Vec<PathBuf>,
     /// The folder that holds the stand-in for `.git`.
-    generated: Option<Arc<TempDir>>,
+    git_stand_in_dir: Option<Arc<TempDir>>,
 }
 
 #[derive(Clone, Debug)]
@@ -38,9 +40,9 @@ pub enum LocalFileKind {
 }
 
 impl LocalFiles {
-    /// Lists the files of a `copy` step, leaving out the folder `skip`. Paths outside the recipe's
+    /// Lists the files of a `copy` step, leaving out `output_folder`. Paths outside the recipe's
     /// folder are refused, because the recipe may come from someone else.
-    pub fn gather(source: &CopySource, skip: Option<&Path>) -> Result<Self> {
+    pub fn gather(source: &CopySource, output_folder: Option<&Path>) -> Result<Self> {
         let CopySource { folder, path, .. } = source;
         let folder = folder.canonicalize().io_context("read", folder)?;
         let start = folder.join(path).canonicalize().map_err(|error| {
@@ -56,10 +58,10 @@ impl LocalFiles {
             ));
         };
         let is_folder = start.is_dir();
-        let names_credential = relative.ancestors().any(is_private_folder)
+        let is_explicit_credential = relative.ancestors().any(is_private_folder)
             || (start.is_file() && is_credential(&start)?);
         // Symlinks are followed, so one with a harmless name must not bring in a credential.
-        if names_credential
+        if is_explicit_credential
             && !path
                 .iter()
                 .any(|name| relative.iter().any(|real| real.eq_ignore_ascii_case(name)))
@@ -80,11 +82,19 @@ impl LocalFiles {
                 files::folder_of(&start).to_owned()
             },
             entries: Vec::new(),
-            mode: source.mode.or(names_credential.then_some(PRIVATE_MODE)),
-            left_out: Vec::new(),
-            generated: None,
+            mode: source
+                .mode
+                .or(is_explicit_credential.then_some(PRIVATE_MODE)),
+            omitted_credentials: Vec::new(),
+            git_stand_in_dir: None,
         };
-        copied.walk(source, &folder, &start, skip, names_credential)?;
+        copied.walk(
+            source,
+            &folder,
+            &start,
+            output_folder,
+            is_explicit_credential,
+        )?;
         if copied.entries.is_empty() {
             return Err(Error::input(
                 format!("there is nothing to copy in {}", path.display()),
@@ -94,25 +104,31 @@ impl LocalFiles {
         Ok(copied)
     }
 
-    /// Adds `start` and everything below it, except for ignored paths and for credentials that the
-    /// step does not name. `folder` is the recipe's folder, which contains `start`.
+    /// Adds `start` and everything below it, except for ignored paths. Credentials are left out
+    /// too, unless the step asks for them explicitly. `folder` is the recipe's folder, which
+    /// contains `start`.
     fn walk(
         &mut self,
         source: &CopySource,
         folder: &Path,
         start: &Path,
-        skip: Option<&Path>,
-        names_credential: bool,
+        output_folder: Option<&Path>,
+        is_explicit_credential: bool,
     ) -> Result<()> {
-        // A bundle's files were already filtered when it was exported.
+        // A recipe from an exported bundle has no recipe files on disk. Its files were already
+        // filtered during the export.
         let is_bundled = source.recipes.is_empty();
         let ignore = if is_bundled {
             Dockerignore::default()
         } else {
             Dockerignore::of(folder, &source.recipes)?
         };
-        let leaves_out_credentials = !is_bundled && !names_credential;
-        let skip = skip.and_then(|skip| skip.canonicalize().ok_or_log("resolve the output folder"));
+        let leaves_out_credentials = !is_bundled && !is_explicit_credential;
+        let output_folder = output_folder.and_then(|output_folder| {
+            output_folder
+                .canonicalize()
+                .ok_or_log("resolve the output folder")
+        });
 
         let relative_start = start.strip_prefix(folder).unwrap_or(start);
         let mut ancestors: Vec<_> = relative_start
@@ -121,7 +137,7 @@ impl LocalFiles {
             .filter(|path| !path.as_os_str().is_empty())
             .collect();
         ancestors.reverse();
-        // The stack has the decision for each folder above the current entry, outermost first.
+        // The decision for each folder above the current entry, outermost first.
         let mut decisions = vec![
             ancestors
                 .iter()
@@ -149,14 +165,14 @@ impl LocalFiles {
                 && entry.depth() > 0
                 && (is_private_folder(path)
                     || (kind.is_file() && !is_excluded && is_credential(path)?));
-            let is_skipped = is_private || Some(path) == skip.as_deref();
+            let is_skipped = is_private || Some(path) == output_folder.as_deref();
             if kind.is_dir()
                 && (is_skipped || (is_excluded && !ignore.may_include_below(relative_path)))
             {
                 walk.skip_current_dir();
             }
             if is_private && !is_excluded {
-                self.left_out.push(path.to_owned());
+                self.omitted_credentials.push(path.to_owned());
             }
             if !is_skipped && !is_excluded {
                 self.add(path, kind)?;
@@ -189,7 +205,7 @@ impl LocalFiles {
 
     /// Returns the local path from which an entry is read.
     pub fn source(&self, entry: &Path) -> PathBuf {
-        match &self.generated {
+        match &self.git_stand_in_dir {
             Some(folder) if entry == Path::new(git_version::ARCHIVE) => folder.path().join(entry),
             _ => self.root.join(entry),
         }
@@ -207,7 +223,7 @@ impl LocalFiles {
     /// Adds a stand-in for the `.git` that was left out, if the project's build files or the
     /// `scripts` of later steps need one.
     pub(super) fn add_git_version(&mut self, scripts: &str) -> Result<()> {
-        if !self.left_out.contains(&self.root.join(".git")) {
+        if !self.omitted_credentials.contains(&self.root.join(".git")) {
             return Ok(());
         }
         let scratch = tempfile::tempdir().io_context("write to", &std::env::temp_dir())?;
@@ -226,7 +242,7 @@ impl LocalFiles {
                 position,
                 (git_version::ARCHIVE.into(), LocalFileKind::File { mode }),
             );
-            self.generated = Some(Arc::new(scratch));
+            self.git_stand_in_dir = Some(Arc::new(scratch));
         }
         Ok(())
     }
@@ -241,11 +257,11 @@ impl LocalFiles {
 
     /// Returns a note that lists the credentials that were left out, if there are any.
     pub(super) fn note(&self) -> Option<Finding> {
-        if self.left_out.is_empty() {
+        if self.omitted_credentials.is_empty() {
             return None;
         }
         let names = join_words(
-            self.left_out
+            self.omitted_credentials
                 .iter()
                 .map(|path| path.strip_prefix(&self.root).unwrap_or(path).display()),
             "and",

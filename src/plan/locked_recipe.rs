@@ -1,4 +1,8 @@
 //! Pairs a recipe with a lock that matches it.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. The stack is
+//! the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A stage is a
+//! helper image that the main image copies files from.
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -13,8 +17,8 @@ use crate::recipe::Recipe;
 pub struct LockedRecipe {
     pub recipe: Recipe,
     pub lock: Lock,
-    /// The verdict is computed on first use, because `run` does not need it to find an up-to-date
-    /// image.
+    /// The result of the compatibility checks. It is computed on first use, because `cudabox run`
+    /// can find an up-to-date image without it.
     verdict: OnceLock<Verdict>,
 }
 
@@ -36,9 +40,10 @@ impl LockedRecipe {
         &self.verdict().stack
     }
 
-    /// Plans this recipe's own image. `copy` steps leave out `skip`, the output being written.
-    pub fn plan(&self, skip: Option<&Path>) -> Result<ImagePlan> {
-        super::plan_image(&self.recipe, self.stack(), Some(&self.lock), skip)
+    /// Plans this recipe's own image. `copy` steps leave out `output_folder`, which the command is
+    /// writing to.
+    pub fn plan(&self, output_folder: Option<&Path>) -> Result<ImagePlan> {
+        super::plan_image(&self.recipe, self.stack(), Some(&self.lock), output_folder)
     }
 
     /// Pairs the recipe of one of this recipe's stages with that stage's lock.

@@ -1,5 +1,7 @@
 //! Turns a recipe and its lock into a plan: the layers of an image in order, and what goes into
 //! each. The code that renders and builds images reads only plans.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs.
 
 mod build_plan;
 pub mod dockerfile;

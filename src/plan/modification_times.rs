@@ -26,8 +26,8 @@ impl LocalFiles {
         Ok(times)
     }
 
-    /// Returns, for each entry, the number of distinct modification times that are older than its
-    /// own. An entry without a time gets 0.
+    /// Returns each entry's rank by modification time. For example, the times `[30, 10, 30]` have
+    /// the ranks `[1, 0, 1]`. An entry without a time gets 0.
     pub fn modification_ranks(&self) -> Result<Vec<usize>> {
         let times = self.modification_times()?;
         let distinct = Vec::from_iter(BTreeSet::from_iter(times.iter().flatten()));

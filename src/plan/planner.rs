@@ -1,4 +1,10 @@
 //! Makes the [`ImagePlan`] of a recipe and of its stages.
+//!
+//! A plan describes an image as data: its layers, steps and settings. The stack is the set of
+//! versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A lock records the exact
+//! versions and hashes of everything that a recipe installs. A stage is a helper image that the
+//! main image copies files from. The compiler stage is the stage that builds Python packages from
+//! source.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,13 +17,12 @@ use crate::check::{self, Stack};
 use crate::model::{Error, Ident, ImageRef, Result, join_words};
 use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, Recipe};
 
-/// Plans a recipe's image. `copy` steps leave out the folder `skip`, which is the output being
-/// written.
+/// Plans a recipe's image. `copy` steps leave out `output_folder`, which the command is writing to.
 pub fn plan_image(
     recipe: &Recipe,
     stack: &Stack,
     lock: Option<&Lock>,
-    skip: Option<&Path>,
+    output_folder: Option<&Path>,
 ) -> Result<ImagePlan> {
     let specs = layers::layer_specs(recipe, stack);
     let layers = match lock {
@@ -79,7 +84,7 @@ pub fn plan_image(
         extensions: extensions::plan_extensions(recipe, stack, lock)?,
         runtime_env: layers::runtime_variables(recipe, stack),
         recipe_env: recipe.env.clone(),
-        steps: steps::plan_steps(recipe, lock, skip)?,
+        steps: steps::plan_steps(recipe, lock, output_folder)?,
         image: recipe.image.clone(),
         records: records(recipe, lock),
     })
@@ -90,14 +95,14 @@ pub fn plan_image(
 pub fn plan_stages(
     recipe: &Recipe,
     lock: Option<&Lock>,
-    skip: Option<&Path>,
+    output_folder: Option<&Path>,
 ) -> Result<Vec<(Ident, ImagePlan)>> {
     let plan_stage = |(name, stage): (&Ident, Recipe)| {
         let lock = lock.map(|lock| lock.stage(name)).transpose()?;
         let verdict = lock.map_or_else(|| check::check(&stage), |lock| lock.verdict(&stage));
         Ok((
             name.clone(),
-            plan_image(&stage, &verdict.stack, lock, skip)?,
+            plan_image(&stage, &verdict.stack, lock, output_folder)?,
         ))
     };
 
@@ -111,14 +116,14 @@ pub fn plan_stages(
     let needs_compiler_stage =
         extensions.any(|extension| extension.in_stage) || sdists.any(|sdist| sdist.in_stage);
 
-    let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
+    let compiler_stage_name = Ident::new_unchecked(EXTENSIONS_STAGE);
     let mut stages = Vec::new();
     if needs_compiler_stage {
         let compiler = match lock {
             Some(lock) => lock.compiler_stage(recipe),
             None => recipe.stage(EXTENSIONS_STAGE),
         };
-        stages.extend(compiler.map(|stage| (&compiler_name, stage)));
+        stages.extend(compiler.map(|stage| (&compiler_stage_name, stage)));
     }
     stages.extend(
         recipe
@@ -254,6 +259,8 @@ fn check_layers_match(lock: &Lock, specs: &[LayerSpec], recipe: &Recipe) -> Resu
         }
     }
 
+    // The base image or the packages built from source may supply everything, so that no wheel is
+    // locked for the Python environment.
     let venv_may_be_empty =
         recipe.python_from_base || !lock.extensions.is_empty() || !recipe.extensions.is_empty();
     for spec in specs {

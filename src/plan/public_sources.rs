@@ -1,4 +1,6 @@
 //! Provides the public URLs and suites of the Debian and Ubuntu archives, for an image's own apt.
+//!
+//! A bootstrapped image is one whose root file system cudabox assembles from debs.
 
 use jiff::Timestamp;
 

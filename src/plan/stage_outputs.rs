@@ -1,5 +1,9 @@
-//! Holds what the earlier parts of a build have produced for an image, which a plan cannot know in
-//! advance.
+//! Holds the compiled wheels and the files from other images that an image needs. They exist only
+//! once earlier images are built, so they cannot be part of the plan.
+//!
+//! A plan describes an image as data: its layers, steps and settings. A stage is a helper image
+//! that the main image copies files from. An extension is a Python package that is built from
+//! source, such as a PyTorch CUDA extension.
 
 use std::collections::BTreeMap;
 
@@ -14,6 +18,7 @@ use crate::recipe::{CopyOrigin, Destination};
 pub struct StageOutputs {
     /// The wheels of the image's extensions.
     pub wheels: Vec<Wheel>,
+    /// The copied files, by source image or stage and by path.
     copies: BTreeMap<(String, String), ImageCopy>,
 }
 
@@ -72,8 +77,8 @@ impl StageOutputs {
         })
     }
 
-    /// Returns the plan's records, followed by the list of programs that were copied from other
-    /// images.
+    /// Returns the files that describe the image: its recipe, its lock, and the list of programs
+    /// that were copied from other images.
     pub fn records(&self, plan: &ImagePlan) -> Vec<Asset> {
         let mut content = String::new();
         for step in &plan.steps {
@@ -99,8 +104,9 @@ impl StageOutputs {
     }
 }
 
-/// Returns the paths that copied programs may have in the image. A single file has two: it goes
-/// into the destination if that is an existing folder, and otherwise becomes the destination.
+/// Returns the paths that copied programs may have in the image. Copying the single file `tool` to
+/// `/opt/x` results in `/opt/x/tool` if `/opt/x` is a folder, and otherwise in `/opt/x`, so both
+/// are returned.
 fn program_paths(files: &ImageFiles, to: &Destination) -> Vec<String> {
     let folder = to.path.trim_end_matches('/');
     match &files.file {

@@ -1,5 +1,9 @@
 //! Plans the steps that follow an image's packages: the recipe's own steps with their locked
 //! inputs, and the steps that its `image` settings imply.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A stage is a
+//! helper image that the main image copies files from. The stand-in for `.git` is a minimal
+//! repository from which build tools can read a version.
 
 use std::path::Path;
 
@@ -14,7 +18,8 @@ use crate::recipe::{self, CopyOrigin, Destination, Recipe};
 #[derive(Clone)]
 pub enum PlannedStep {
     Workdir(String),
-    /// Creates the image's user if it is missing, and gives it the working folder if that is empty.
+    /// Creates the image's user if it is missing. The second field is the working folder, which the
+    /// user comes to own if it contains no files.
     Account(Account, Option<String>),
     /// Commands that cudabox adds because one of the recipe's steps needs them.
     Implied {
@@ -49,12 +54,12 @@ pub enum PlannedStep {
 pub fn plan_steps(
     recipe: &Recipe,
     lock: Option<&Lock>,
-    skip: Option<&Path>,
+    output_folder: Option<&Path>,
 ) -> Result<Vec<PlannedStep>> {
     let mut steps = recipe
         .steps
         .iter()
-        .map(|step| plan_step(step, lock, skip))
+        .map(|step| plan_step(step, lock, output_folder))
         .collect::<Result<Vec<_>>>()?;
     add_git_version_steps(&mut steps)?;
 
@@ -62,8 +67,8 @@ pub fn plan_steps(
     if let Some(account) = &recipe.image.user
         && let Some(user) = account.named_user()
     {
-        // If a step creates the account, it must run first, because it would fail on an existing
-        // one.
+        // A recipe step that runs `useradd` would fail if the user existed, so cudabox's step goes
+        // after that step.
         let creates_account = |step: &PlannedStep| match step {
             PlannedStep::Run { script, .. } => creates_user(script, user.as_str()),
             _ => false,
@@ -81,11 +86,16 @@ pub fn plan_steps(
     Ok(steps)
 }
 
-fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> Result<PlannedStep> {
+fn plan_step(
+    step: &recipe::Step,
+    lock: Option<&Lock>,
+    output_folder: Option<&Path>,
+) -> Result<PlannedStep> {
     Ok(match step.clone() {
         recipe::Step::Run { script, secrets } => PlannedStep::Run { script, secrets },
         recipe::Step::Copy { from, mut to, span } => {
-            let files = LocalFiles::gather(&from, skip).map_err(|error| error.with_span(span))?;
+            let files =
+                LocalFiles::gather(&from, output_folder).map_err(|error| error.with_span(span))?;
             // A file that is reached through a symlink keeps the symlink's name.
             if let Some(name) = from.path.file_name()
                 && !files.is_folder
@@ -145,7 +155,7 @@ fn add_git_version_steps(steps: &mut Vec<PlannedStep>) -> Result<()> {
             None
         }
     };
-    let roots: Vec<_> = steps.iter().filter_map(root).collect();
+    let copied_roots: Vec<_> = steps.iter().filter_map(root).collect();
     for position in (0..steps.len()).rev() {
         let folder = match &mut steps[position] {
             PlannedStep::Run { script, .. } => {
@@ -154,7 +164,7 @@ fn add_git_version_steps(steps: &mut Vec<PlannedStep>) -> Result<()> {
             }
             PlannedStep::Copy { from, to } if !later_scripts.is_empty() => {
                 // No stand-in is needed if another step copies the real `.git`.
-                if roots
+                if copied_roots
                     .iter()
                     .any(|root| root.starts_with(from.root.join(".git")))
                 {
@@ -230,8 +240,8 @@ fn command_creates_user(command: &str, user: &str) -> bool {
 }
 
 impl ImagePlan {
-    /// Returns each step with its title and the number of the latest recipe step. Implied steps are
-    /// not counted, so the numbers match the recipe.
+    /// Returns each step with its title and its number in the recipe. A step that cudabox added
+    /// repeats the number of the recipe step before it, or 0.
     pub fn titled_steps(&self) -> impl Iterator<Item = (String, usize, &PlannedStep)> {
         self.steps.iter().scan(0, |number, step| {
             let title = match step {

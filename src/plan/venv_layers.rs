@@ -24,6 +24,7 @@ impl VenvLayer {
     pub const PREBUILT: [Self; 3] = [Self::Cuda, Self::Frameworks, Self::Other];
 
     fn of(wheel: &Wheel) -> Self {
+        // `nvidia-ml-py` is a small pure Python package, unlike NVIDIA's library wheels.
         let name = wheel.name.as_ref();
         if wheel.is_source() {
             Self::Source

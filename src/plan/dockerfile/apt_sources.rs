@@ -1,4 +1,7 @@
 //! Adds the recipe's own repositories to the image's apt.
+//!
+//! A locked recipe has each repository's signing key in its lock file. Otherwise the key is
+//! downloaded during the build.
 
 use super::network;
 use super::syntax::shell_quote;

@@ -1,5 +1,9 @@
 //! Installs a layer from the cache. Its files are mounted and nothing is downloaded. Both the
 //! Dockerfile builder and the layer builder run these commands.
+//!
+//! The cache is cudabox's local store of downloaded packages. The layer builder assembles layers
+//! without a Dockerfile. An extension is a Python package that is built from source, such as a
+//! PyTorch CUDA extension.
 
 use super::install::{
     InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install,
@@ -79,6 +83,7 @@ pub fn layer_script(layer: &Layer) -> (Vec<String>, Vec<ContextInput>) {
             content: ContextContent::Cached(deb.blob),
         });
     }
+    // So far `debs` lists only the debs inside a local installer. Any others are mounted.
     if debs.len() < layer.debs.len() {
         debs.push(format!("{MOUNT_DIR}/debs/*.deb"));
     }

@@ -1,4 +1,8 @@
 //! Writes the instructions that compile extensions into wheels and install them.
+//!
+//! An extension is a Python package that is built from source, such as a PyTorch CUDA extension. A
+//! lock records the exact versions and hashes of everything that a recipe installs. An extension is
+//! compiled either in the image itself or in a separate build stage.
 
 use super::syntax::{self, shell_quote};
 use super::{APT_INSTALL, ContextContent, DockerfileWriter, network};
@@ -13,6 +17,8 @@ pub const BUILD_TOOLS_DIR: &str = "/tmp/tools";
 pub const BUILT_WHEELS_DIR: &str = "/tmp/built";
 
 /// Returns a `pip wheel` command with the extension's variables. The caller appends what to build.
+/// `has_tools` means that the build requirements are already installed, so pip's build isolation is
+/// turned off.
 pub fn pip_wheel(extension: &PlannedExtension, has_tools: bool) -> String {
     let mut lines: Vec<_> = extension
         .spec
@@ -37,7 +43,7 @@ pub fn pip_wheel(extension: &PlannedExtension, has_tools: bool) -> String {
 }
 
 impl DockerfileWriter<'_> {
-    /// Writes one step for each extension. Unless `installs` is set, the wheels stay in
+    /// Writes one step for each extension. Unless `should_install` is set, the wheels stay in
     /// [`BUILT_WHEELS_DIR`] for another stage to copy.
     pub(super) fn write_extensions(&mut self, should_install: bool) {
         for extension in &self.plan.extensions {
@@ -89,8 +95,8 @@ impl DockerfileWriter<'_> {
         let name = &spec.name;
         let mut commands = Vec::new();
         self.declare_argument("PIP_INDEX_URL".into());
-        let is_git = matches!(spec.source, ExtensionSource::Git { .. });
-        if is_git {
+        let is_from_git = matches!(spec.source, ExtensionSource::Git { .. });
+        if is_from_git {
             commands.extend(
                 shell!("apt.sh", install_git_if_missing, apt_install = APT_INSTALL).commands(),
             );
@@ -113,7 +119,8 @@ impl DockerfileWriter<'_> {
                     (ExtensionSource::Index(_), Some(sdist)) => sdist.requirement().to_string(),
                     _ => spec.requirement(locked.commit.as_ref().map(|commit| commit.as_str())),
                 };
-                let hash = if is_git {
+                // pip cannot check the hash of a git checkout. The commit pins it instead.
+                let hash = if is_from_git {
                     String::new()
                 } else {
                     format!(" --hash=sha256:{}", locked.blob.sha256)

@@ -16,7 +16,7 @@ use crate::plan::LocalFileKind;
 pub const INPUTS_DIR: &str = "Dockerfile.d";
 
 /// The name of the file that records each written file's hash, so that edits can be detected.
-const CHECKSUMS: &str = "checksums";
+const CHECKSUMS_FILE: &str = "checksums";
 
 /// Writes the Dockerfile and its inputs. Unless `force` is set, it refuses to overwrite edited
 /// files.
@@ -61,16 +61,16 @@ pub fn write_folder(rendered: &RenderedDockerfile, folder: &Path, force: bool) -
 
     let new_dockerfile = staging.path().join("Dockerfile");
     fs::write(&new_dockerfile, &rendered.dockerfile).io_context("write", &dockerfile)?;
-    let listing: String = checksums(staging.path())?
+    let new_checksums: String = checksums(staging.path())?
         .into_iter()
         .map(|(line, _)| line + "\n")
         .collect();
     if !force {
-        check_not_edited(folder, &listing)?;
+        check_not_edited(folder, &new_checksums)?;
     }
     files::write_atomically(
-        &staging.path().join(INPUTS_DIR).join(CHECKSUMS),
-        listing.as_bytes(),
+        &staging.path().join(INPUTS_DIR).join(CHECKSUMS_FILE),
+        new_checksums.as_bytes(),
     )?;
     files::write_atomically(&dockerfile, rendered.dockerfile.as_bytes())?;
     // The old inputs go into the staging folder, and are removed with it.
@@ -78,15 +78,19 @@ pub fn write_folder(rendered: &RenderedDockerfile, folder: &Path, force: bool) -
     fs::rename(staging.path().join(INPUTS_DIR), &inputs).io_context("write", &inputs)
 }
 
-/// Fails if an existing file matches neither its recorded hash nor its hash in the new `listing`.
-fn check_not_edited(folder: &Path, listing: &str) -> Result<()> {
-    let earlier = fs::read_to_string(folder.join(INPUTS_DIR).join(CHECKSUMS))
+/// Fails if an existing file was edited: its hash is neither the recorded one nor the one in
+/// `new_checksums`.
+fn check_not_edited(folder: &Path, new_checksums: &str) -> Result<()> {
+    let recorded_checksums = fs::read_to_string(folder.join(INPUTS_DIR).join(CHECKSUMS_FILE))
         .ok_or_log("read the earlier checksums")
         .unwrap_or_default();
-    let known: HashSet<_> = earlier.lines().chain(listing.lines()).collect();
+    let known_lines: HashSet<_> = recorded_checksums
+        .lines()
+        .chain(new_checksums.lines())
+        .collect();
     let Some((_, path)) = checksums(folder)?
         .into_iter()
-        .find(|(line, _)| !known.contains(line.as_str()))
+        .find(|(line, _)| !known_lines.contains(line.as_str()))
     else {
         return Ok(());
     };
@@ -96,7 +100,7 @@ fn check_not_edited(folder: &Path, listing: &str) -> Result<()> {
     Err(files::overwrite_error(&path, was_generated))
 }
 
-/// Returns the [`CHECKSUMS`] line and the path of each file that rendering into `folder` would
+/// Returns the [`CHECKSUMS_FILE`] line and the path of each file that rendering into `folder` would
 /// replace.
 fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let mut lines = Vec::new();
@@ -107,7 +111,9 @@ fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
         .flat_map(|root| WalkDir::new(root).sort_by_file_name())
     {
         let entry = entry.map_err(io::Error::from).io_context("read", folder)?;
-        if !entry.file_type().is_file() || entry.path() == folder.join(INPUTS_DIR).join(CHECKSUMS) {
+        if !entry.file_type().is_file()
+            || entry.path() == folder.join(INPUTS_DIR).join(CHECKSUMS_FILE)
+        {
             continue;
         }
         // Text is hashed with normalised line endings, because git may have converted them.

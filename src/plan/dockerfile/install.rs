@@ -1,4 +1,6 @@
 //! Builds the install commands that are the same whether packages are downloaded or cached.
+//!
+//! An installer is a `.deb` file that is either a package itself or a local repository of packages.
 
 use super::{INSTALLER_DIR, NVIDIA_KEYRING};
 use crate::formats::deb::Origin;
@@ -21,6 +23,7 @@ pub struct InstallCommands {
 
 /// The `RUN` instruction of a layer.
 pub struct LayerRun {
+    /// The options of `RUN`, such as `--mount`.
     pub flags: Option<String>,
     pub commands: Vec<String>,
 }
@@ -84,7 +87,8 @@ pub fn recipe_file_location(layer: &Layer) -> Option<&FileLocation> {
     }
 }
 
-/// Returns the command that unpacks a locked installer, if it contains debs, and the debs' paths.
+/// Returns the command that unpacks the layer's installer, and the paths of the debs to install
+/// from it. There is no command if nothing needs unpacking.
 pub fn installer_debs(layer: &Layer) -> (Option<String>, Vec<String>) {
     let installer = layer
         .files
@@ -98,6 +102,7 @@ pub fn installer_debs(layer: &Layer) -> (Option<String>, Vec<String>) {
         .iter()
         .filter(|deb| deb.source == Origin::Installer)
     {
+        // In a lock, the path `.` means the installer itself.
         if deb.path.as_str() == "." {
             paths.push(installer.clone());
         } else {

@@ -2,6 +2,10 @@
 //!
 //! A standalone Dockerfile downloads its packages. The Dockerfiles that cudabox builds itself mount
 //! them from the cache, and differ only in those lines.
+//!
+//! A plan describes an image as data: its layers, steps and settings. A stage is a helper image
+//! that the main image copies files from. A lock records the exact versions and hashes of
+//! everything that a recipe installs.
 
 mod apt_sources;
 pub mod cached;
@@ -24,7 +28,7 @@ use crate::recipe::EXTENSIONS_STAGE;
 use steps::InputSource;
 use writer::DockerfileWriter;
 
-/// The start of the first line, which marks a Dockerfile as generated.
+/// The start of a Dockerfile's first line. It marks the file as generated.
 const SIGNATURE: &str = "# Written by cudabox:";
 /// The folder where a local installer `.deb` is unpacked.
 const INSTALLER_DIR: &str = "/tmp/installer";
@@ -83,16 +87,18 @@ pub enum ContextContent {
 /// Renders a Dockerfile that builds without cudabox. `stages` are the stages that it copies from.
 pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> RenderedDockerfile {
     let mut writer = DockerfileWriter::new(plan);
-    let mut deepest = 0;
+    let mut max_stage_depth = 0;
     for (name, stage) in stages {
-        let only_compiles = name.as_str() == EXTENSIONS_STAGE;
+        // The compiler stage only builds wheels for the image to copy. It installs none of them and
+        // runs no steps.
+        let is_compiler_stage = name.as_str() == EXTENSIONS_STAGE;
         let mut stage_writer = DockerfileWriter::for_stage(name, stage);
         stage_writer.write_downloaded_layers();
-        stage_writer.write_extensions(!only_compiles);
-        if !stage.steps.is_empty() && !only_compiles {
+        stage_writer.write_extensions(!is_compiler_stage);
+        if !stage.steps.is_empty() && !is_compiler_stage {
             stage_writer.write_steps(InputSource::Network);
         }
-        deepest = deepest.max(stage_writer.depth());
+        max_stage_depth = max_stage_depth.max(stage_writer.depth());
         writer.add_stage(name, stage_writer);
     }
 
@@ -101,7 +107,7 @@ pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> RenderedDo
     writer.write_steps(InputSource::Network);
     writer.write_metadata(&plan.records);
     RenderedDockerfile {
-        depth: deepest.max(writer.depth()),
+        depth: max_stage_depth.max(writer.depth()),
         ..writer.finish()
     }
 }

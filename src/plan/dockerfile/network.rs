@@ -1,5 +1,8 @@
 //! Installs a layer by downloading its packages. With a lock, the commands ask for the locked
 //! versions and check the hashes of files and wheels.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A publisher
+//! is a download site, such as NVIDIA's. A local installer is a `.deb` that contains other debs.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +24,7 @@ use crate::plan::lock::Wheel;
 use crate::recipe::FileLocation;
 
 /// The download command. Every base image has it, and it can check hashes.
-pub(super) const DOWNLOAD: &str = "/usr/lib/apt/apt-helper download-file";
+pub(super) const DOWNLOAD_COMMAND: &str = "/usr/lib/apt/apt-helper download-file";
 
 /// Writes the step that downloads NVIDIA's key and adds its repository to apt.
 pub(super) fn write_nvidia_repository(writer: &mut DockerfileWriter) {
@@ -31,7 +34,7 @@ pub(super) fn write_nvidia_repository(writer: &mut DockerfileWriter) {
     writer.declare_argument(format!("NVIDIA_KEY={}", os.key_fingerprint));
     let url = format!("${{NVIDIA_MIRROR}}/{}", os.nvidia_folder(writer.plan.arch));
     let mut commands = vec![format!(
-        "{DOWNLOAD}\n\"{url}/{}\" {NVIDIA_KEYRING}",
+        "{DOWNLOAD_COMMAND}\n\"{url}/{}\" {NVIDIA_KEYRING}",
         os.key_file
     )];
     commands.extend(add_nvidia_source(&url, "${NVIDIA_KEY}"));
@@ -111,7 +114,7 @@ pub(super) fn fetch_file(
 /// Returns a download command. `url` and `to` must already be quoted for the shell.
 pub(super) fn download(url: &str, to: &str, blob: Option<Blob>) -> String {
     format!(
-        "{DOWNLOAD}\n{url}\n{to}{}",
+        "{DOWNLOAD_COMMAND}\n{url}\n{to}{}",
         blob.map(|blob| format!("\nSHA256:{}", blob.sha256))
             .unwrap_or_default()
     )
@@ -123,7 +126,8 @@ pub(super) fn torch_index(writer: &mut DockerfileWriter, variant: &str) -> Strin
     format!("\"${{TORCH_INDEX}}/{variant}\"")
 }
 
-/// Returns the quoted URL of a named index, and declares the build argument that holds it.
+/// Returns the quoted URL of a Python index that the recipe refers to by name, and declares the
+/// build argument for that URL.
 pub(super) fn named_index(writer: &mut DockerfileWriter, index_name: &Ident) -> String {
     if let Some(variant) = torch_variant_of(index_name) {
         return torch_index(writer, variant);
@@ -172,7 +176,7 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
     {
         packages.push(format!("{}={}", deb.name, deb.version));
     }
-    // hadolint takes the path of a deb for an unpinned package.
+    // The hadolint linter mistakes the path of a deb for an unpinned package.
     if packages.iter().any(|package| package.starts_with('/')) {
         writer.add_line("# hadolint ignore=DL3008");
     }
@@ -189,9 +193,9 @@ fn install_locked_wheels(
     install: &mut InstallCommands,
 ) {
     writer.declare_argument("PIP_INDEX_URL".into());
-    let list = format!("{}.txt", layer.spec.name);
+    let requirements_file = format!("{}.txt", layer.spec.name);
     let from = writer.add_input(
-        &list,
+        &requirements_file,
         ContextContent::Text {
             text: hashed_requirements(&layer.wheels),
             executable: false,
@@ -200,7 +204,7 @@ fn install_locked_wheels(
     writer.add_step("", syntax::copy(&from, "/tmp/"));
 
     let mut command = format!(
-        "{} --no-deps --require-hashes -r /tmp/{list}",
+        "{} --no-deps --require-hashes -r /tmp/{requirements_file}",
         pip_install(layer)
     );
     if let Some(variant) = layer
@@ -217,5 +221,7 @@ fn install_locked_wheels(
         command += &format!("\n--extra-index-url {}", named_index(writer, index_name));
     }
     install.wheels.push(command);
-    install.temporary_paths.push(format!("/tmp/{list}"));
+    install
+        .temporary_paths
+        .push(format!("/tmp/{requirements_file}"));
 }

@@ -1,4 +1,6 @@
 //! Writes the recipe's variables, its steps and the image's container settings.
+//!
+//! A stage is a helper image that the main image copies files from.
 
 use std::time::Duration;
 
@@ -48,8 +50,8 @@ pub fn place_download(file: &str, to: &Destination, executable: bool) -> Vec<Str
     commands
 }
 
-/// Returns the commands that create the account if it is missing, and that give it `workdir` if
-/// that is empty.
+/// Returns the commands that create the account if it is missing. If the folder `workdir` contains
+/// no files, the account becomes its owner.
 pub fn create_account(account: &Account, workdir: Option<&str>) -> Vec<String> {
     let user = &account.user;
     let mut commands = shell!("steps.sh", create_user_if_missing, user = user).commands();
@@ -131,8 +133,11 @@ impl DockerfileWriter<'_> {
                     }
                     None => from.to_string(),
                 };
-                let is_pattern = path.contains(['*', '?', '[']) && !to.path.ends_with('/');
-                let folder = format!("{}{}", to.path, if is_pattern { "/" } else { "" });
+                // Docker needs a trailing slash on the destination when a wildcard matches several
+                // files.
+                let needs_trailing_slash =
+                    path.contains(['*', '?', '[']) && !to.path.ends_with('/');
+                let folder = format!("{}{}", to.path, if needs_trailing_slash { "/" } else { "" });
                 syntax::copy_with(&format!("--from={from} {}", chown(to)), path, &folder)
             }
             PlannedStep::Download {
@@ -204,6 +209,7 @@ impl DockerfileWriter<'_> {
             ));
         }
         lines.extend(image.healthcheck.as_ref().map(healthcheck));
+        // The hadolint linter wants a numeric user id, but the recipe asks for a name.
         if image.user.as_ref().and_then(Account::named_user).is_some() {
             lines.push("# hadolint ignore=DL3066".into());
         }

@@ -19,8 +19,8 @@ pub fn run(flags: Option<&str>, commands: &[String]) -> String {
     )
 }
 
-/// Returns whether the Dockerfile parser would pass a script to the shell unchanged. Other scripts
-/// run with `sh -e`, so that a failure on any line stops the build.
+/// Returns whether the Dockerfile parser would pass a script to the shell unchanged. It would not
+/// if the script looks like JSON or a flag, ends in a backslash, or has a heredoc or several lines.
 pub fn is_plain_script(script: &str) -> bool {
     !script.starts_with(['[', '-'])
         && !script.ends_with('\\')
@@ -28,7 +28,9 @@ pub fn is_plain_script(script: &str) -> bool {
         && !script.contains(char::is_control)
 }
 
-/// Returns a `RUN` for a user's script: in shell form if it is plain, and otherwise in JSON form.
+/// Returns a `RUN` for a user's script. A plain script uses the shell form. Any other uses the JSON
+/// form with `sh -e`, so that a failure on any line stops the build. `options` must be empty or end
+/// with a space.
 pub fn run_script(options: &str, script: &str) -> String {
     if is_plain_script(script) {
         format!("RUN {options}{script}")

@@ -1,10 +1,16 @@
-//! Installs a layer when there is no lock, by asking apt and pip for what the recipe names.
+//! Installs a layer when there is no lock, by asking apt and pip for the packages that the recipe
+//! lists.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A redist
+//! manifest is NVIDIA's JSON list of the archives in a release.
 
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
 use super::install::{InstallCommands, pip_install};
-use super::network::{DOWNLOAD, fetch_file, install_debs, named_index, publisher_url, torch_index};
+use super::network::{
+    DOWNLOAD_COMMAND, fetch_file, install_debs, named_index, publisher_url, torch_index,
+};
 use super::syntax::{self, shell_quote};
 use super::{ContextContent, DockerfileWriter, INSTALLER_DIR};
 use crate::model::facts::{TORCH_FAMILY, specifiers_overlap};
@@ -52,6 +58,8 @@ pub(super) fn install_unlocked(
                 .extend(fetch_file(writer, layer, source, &name, None));
             if matches!(files, LayerFiles::Installer(_)) {
                 let installer = format!("{FILES_DIR}/{name}");
+                // A deb such as `cuda-repo-…` contains an apt repository. Any other deb is the
+                // package itself.
                 if name.as_str().contains("-repo-") {
                     let add_source = shell!(
                         "apt.sh",
@@ -109,15 +117,18 @@ pub(super) fn install_unlocked(
     }
 
     // hadolint warns about unpinned apt packages (DL3008) and pip packages (DL3013).
-    let mut rules = Vec::new();
+    let mut ignored_lint_rules = Vec::new();
     if !packages.is_empty() {
-        rules.push("DL3008");
+        ignored_lint_rules.push("DL3008");
     }
     if spec.wheels.is_some() || matches!(spec.files, Some(LayerFiles::Python(_))) {
-        rules.push("DL3013");
+        ignored_lint_rules.push("DL3013");
     }
-    if !rules.is_empty() {
-        writer.add_line(format!("# hadolint ignore={}", rules.join(",")));
+    if !ignored_lint_rules.is_empty() {
+        writer.add_line(format!(
+            "# hadolint ignore={}",
+            ignored_lint_rules.join(",")
+        ));
     }
 }
 
@@ -142,7 +153,7 @@ fn download_redist(writer: &mut DockerfileWriter, redist: &Redist) -> Vec<String
     shell!(
         "unlocked.sh",
         download_redist_archives,
-        download = DOWNLOAD,
+        download = DOWNLOAD_COMMAND,
         manifest_url = manifest_url,
         archive_url = archive_url,
         components = components.join(", "),
@@ -169,12 +180,12 @@ fn copy_requirements(writer: &mut DockerfileWriter, path: &str, lines: &[Require
 /// Returns the projects that must come from PyTorch's index along with torch. From torch 2.11 on
 /// that includes torchcodec, because the default index has it only for CUDA 13.
 fn torch_index_projects(wheels: &WheelRequirements) -> Vec<&'static str> {
-    let recent = VersionSpecifier::greater_than_equal_version(Version::new([2, 11])).into();
-    let is_recent = wheels.requirements.iter().any(|line| {
-        line.name.as_ref() == "torch" && specifiers_overlap(&versions_of(line), &recent)
+    let from_2_11 = VersionSpecifier::greater_than_equal_version(Version::new([2, 11])).into();
+    let allows_torch_2_11 = wheels.requirements.iter().any(|line| {
+        line.name.as_ref() == "torch" && specifiers_overlap(&versions_of(line), &from_2_11)
     });
     let mut projects = TORCH_FAMILY.to_vec();
-    if is_recent
+    if allows_torch_2_11
         && wheels
             .indexes
             .keys()
@@ -198,7 +209,7 @@ fn install_wheels(
         constraints = format!(" --constraint {CONSTRAINTS}");
     }
     let pip = pip_install(layer);
-    let install = |installer: &str, options: &str, requirements: Vec<&Requirement>| {
+    let install_command = |installer: &str, options: &str, requirements: Vec<&Requirement>| {
         let words: Vec<_> = requirements
             .iter()
             .map(|requirement| shell_quote(&requirement.to_string()))
@@ -231,7 +242,7 @@ fn install_wheels(
             );
         }
         if !torch_packages.is_empty() {
-            commands.push(install(
+            commands.push(install_command(
                 &pip,
                 &format!(" --index-url {}", torch_index(writer, variant)),
                 torch_packages,
@@ -249,7 +260,7 @@ fn install_wheels(
             .overrides
             .iter()
             .find(|line| line.name == requirement.name);
-        commands.push(install(
+        commands.push(install_command(
             &pip,
             &options,
             vec![overriding.unwrap_or(requirement)],
@@ -268,7 +279,7 @@ fn install_wheels(
         )
         .text();
     }
-    commands.push(install(
+    commands.push(install_command(
         &installer,
         &options,
         wheels.requirements.iter().collect(),

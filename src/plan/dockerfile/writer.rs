@@ -1,4 +1,8 @@
 //! Collects Dockerfile instructions and fills in the template.
+//!
+//! A plan describes an image as data: its layers, steps and settings. A stage is a helper image
+//! that the main image copies files from. An asset is a small text file that cudabox writes into
+//! the image.
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -38,6 +42,7 @@ pub(super) struct DockerfileWriter<'a> {
     /// The `ARG` declarations for stages whose base image differs from the image's.
     other_bases: Vec<String>,
     blocks: Vec<InstructionBlock>,
+    /// The progress title of each instruction that creates a layer.
     titles: Vec<String>,
     inputs: Vec<ContextInput>,
 }
@@ -72,24 +77,26 @@ impl<'a> DockerfileWriter<'a> {
 
     /// Adds a finished stage, which comes before the image's own instructions.
     pub fn add_stage(&mut self, name: &Ident, stage: DockerfileWriter) {
-        let mut base = "BASE".to_owned();
+        let mut base_argument = "BASE".to_owned();
         if stage.plan.base_image != self.plan.base_image {
-            base += &format!("_{}", name.to_env_name());
+            base_argument += &format!("_{}", name.to_env_name());
             self.other_bases
-                .push(format!("{base}={}", stage.plan.base_image));
+                .push(format!("{base_argument}={}", stage.plan.base_image));
         }
         self.stages.push(RenderedStage {
-            from: format!("${{{base}}} AS {name}"),
+            from: format!("${{{base_argument}}} AS {name}"),
             blocks: stage.blocks,
         });
         self.inputs.extend(stage.inputs);
     }
 
+    /// Returns the base image's `USER`, if it sets one.
     pub fn base_user(&self) -> Option<&'a SafeName> {
         self.plan.base.as_ref()?.user.as_ref()
     }
 
-    /// Returns the number of layers so far, including those of the base image.
+    /// Returns the number of layers so far, including those of the base image. An unknown base
+    /// counts as one layer.
     pub fn depth(&self) -> usize {
         self.plan.base.as_ref().map_or(1, |base| base.layers.len()) + self.titles.len()
     }

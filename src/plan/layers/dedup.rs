@@ -1,7 +1,8 @@
 //! Deduplicates the CUDA libraries that are both in the toolkit and in a framework's wheels.
 //!
-//! The wheel's copy becomes a symlink. It points to the toolkit's file of the same name rather than
-//! to the fully versioned file, so that it survives an upgrade of the toolkit's package.
+//! The wheel's copy becomes a symlink to the toolkit's file of the same name, such as
+//! `libcublas.so.12`. A link to the fully versioned file would break when the toolkit's package is
+//! upgraded.
 
 use super::VENV_DIR;
 use super::toolkit::home;

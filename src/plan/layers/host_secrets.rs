@@ -1,7 +1,7 @@
-//! Keeps the keys and ids that package scripts generate out of the image.
+//! Keeps generated secrets, such as SSH host keys, out of the image. Debian packages create them
+//! while they are installed.
 //!
-//! A dpkg hook does the work, so it also covers packages that a `run` step installs, with any
-//! builder.
+//! A dpkg hook does the work, so it also covers packages that a recipe's `run` step installs.
 
 use super::{Asset, LayerSpec};
 use crate::model::shell::shell;

@@ -1,5 +1,9 @@
 //! Describes the layers of cuDNN, NCCL and TensorRT. Every install method puts them where the
 //! compiler and the loader already look.
+//!
+//! An install method is where a library comes from: NVIDIA's debs, its wheels, or its
+//! redistributable (redist) archives. The stack is the set of versions chosen for a recipe: OS,
+//! CUDA, cuDNN, Python and frameworks.
 
 use super::{
     AptLibrary, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, LibraryVersion, Redist,
@@ -79,9 +83,9 @@ pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     Some(spec)
 }
 
-/// Returns the layer that links the cuDNN wheel of the Python environment into `/usr/local`. When
-/// it is loaded through these links, cuDNN finds its sub-libraries beside them and the toolkit's
-/// cuBLAS in the loader's cache.
+/// Returns the layer that links the cuDNN wheel of the Python environment into `/usr/local`, so
+/// that the whole image shares one cuDNN. cuDNN then finds its sub-libraries next to the links, and
+/// finds the toolkit's cuBLAS through `ld.so.cache`.
 pub fn shared_cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     stack.cudnn.as_ref().filter(|cudnn| cudnn.shared)?;
     let mut spec = LayerSpec::new(
@@ -104,7 +108,7 @@ pub fn shared_cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
 pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let requested = recipe.nccl.as_ref()?;
     let toolkit = stack.toolkit();
-    let major = toolkit.version.major();
+    let cuda_major = toolkit.version.major();
     let mut spec = LayerSpec {
         provides: Some(Component::Nccl),
         ..LayerSpec::new("nccl", "NCCL")
@@ -120,7 +124,7 @@ pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             cuda: toolkit.version.clone(),
             pin: (
                 "libnccl*".into(),
-                apt_version_pattern(requested, Some(major)),
+                apt_version_pattern(requested, Some(cuda_major)),
             ),
         };
         install_from_apt(recipe, &mut spec, library);
@@ -129,7 +133,7 @@ pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             recipe,
             &mut spec,
             &format!(
-                "nvidia-nccl-cu{major}{}",
+                "nvidia-nccl-cu{cuda_major}{}",
                 prefix_specifier(requested.version())
             ),
         );
@@ -190,17 +194,17 @@ fn apt_version_pattern<K: VersionKind>(
 fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
     let cuda = stack.toolkit().version.clone();
     let cudnn_major = cudnn.version.major();
-    let major = cuda.major();
+    let cuda_major = cuda.major();
     let requested = if cudnn.below.is_some() {
         VersionReq::Prefix(cudnn.version.series())
     } else {
         cudnn.wanted.clone()
     };
     // cuDNN 9 has the CUDA version in the package name, and cuDNN 8 in the package version.
-    let (suffix, in_version) = if cudnn_major > 8 {
-        (format!("-cuda-{major}"), None)
+    let (suffix, cuda_major_in_version) = if cudnn_major > 8 {
+        (format!("-cuda-{cuda_major}"), None)
     } else {
-        (String::new(), Some(major))
+        (String::new(), Some(cuda_major))
     };
     AptLibrary {
         names: vec![
@@ -211,20 +215,21 @@ fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
         cuda,
         pin: (
             format!("libcudnn{cudnn_major}*"),
-            apt_version_pattern(&requested, in_version),
+            apt_version_pattern(&requested, cuda_major_in_version),
         ),
     }
 }
 
 fn cudnn_manifests(stack: &Stack, cudnn: &ResolvedCudnn) -> Redist {
     let cuda_major = stack.toolkit().version.major();
-    let earlier = CudnnRelease::all()
+    let earlier_releases = CudnnRelease::all()
         .iter()
         .rev()
         .filter(|row| row.cuda_majors.contains(&cuda_major))
         .map(|row| &row.cudnn);
-    let earlier = earlier.filter(|version| **version < cudnn.version && cudnn.admits(version));
-    let label = |version: &CudnnVersion| {
+    let earlier_releases =
+        earlier_releases.filter(|version| **version < cudnn.version && cudnn.admits(version));
+    let three_part_version = |version: &CudnnVersion| {
         [0, 1, 2]
             .map(|index| version.parts().get(index).unwrap_or(&0).to_string())
             .join(".")
@@ -233,8 +238,8 @@ fn cudnn_manifests(stack: &Stack, cudnn: &ResolvedCudnn) -> Redist {
         product: "cudnn",
         releases: [&cudnn.version]
             .into_iter()
-            .chain(earlier)
-            .map(label)
+            .chain(earlier_releases)
+            .map(three_part_version)
             .collect(),
         platform: format!("linux-{}", stack.arch.nvidia_name()),
         cuda_major,
@@ -244,6 +249,7 @@ fn cudnn_manifests(stack: &Stack, cudnn: &ResolvedCudnn) -> Redist {
 }
 
 fn install_from_apt(recipe: &Recipe, spec: &mut LayerSpec, mut library: AptLibrary) {
+    // Without nvcc, only the first package is needed. The others are for development.
     if !recipe.cuda.profile.has_nvcc() {
         library.names.truncate(1);
     }

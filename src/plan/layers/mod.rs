@@ -2,6 +2,9 @@
 //!
 //! Every install method is reduced to a [`LayerSpec`], so the code that locks, renders and builds
 //! does not depend on install methods.
+//!
+//! An install method is the source of a toolkit, such as NVIDIA's apt repository or a runfile. The
+//! stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
 
 mod dedup;
 mod host_secrets;
@@ -38,22 +41,22 @@ pub const UNPACKED_WHEELS_DIR: &str = "/tmp/wheels";
 
 /// Returns the image's layers, ordered from the least to the most likely to change.
 pub fn layer_specs(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
-    let mut cuda: Vec<_> = (0..stack.toolkits.len())
+    let mut cuda_layers: Vec<_> = (0..stack.toolkits.len())
         .map(|position| toolkit::toolkit_layer(recipe, stack, position))
         .collect();
-    cuda.extend(toolkit::switch_layer(stack));
-    cuda.extend(toolkit::samples_layer(recipe, stack));
-    cuda.extend(libraries::cudnn_layer(recipe, stack));
-    cuda.extend(libraries::nccl_layer(recipe, stack));
-    cuda.extend(libraries::tensorrt_layer(recipe, stack));
+    cuda_layers.extend(toolkit::switch_layer(stack));
+    cuda_layers.extend(toolkit::samples_layer(recipe, stack));
+    cuda_layers.extend(libraries::cudnn_layer(recipe, stack));
+    cuda_layers.extend(libraries::nccl_layer(recipe, stack));
+    cuda_layers.extend(libraries::tensorrt_layer(recipe, stack));
 
     let mut specs = vec![system::system_layer(recipe, stack)];
     // Python must come first if pip installs any of CUDA.
-    if cuda.iter().any(|spec| spec.wheels.is_some()) {
+    if cuda_layers.iter().any(|spec| spec.wheels.is_some()) {
         specs.push(python::interpreter_layer(recipe, stack));
-        specs.extend(cuda);
+        specs.extend(cuda_layers);
     } else {
-        specs.extend(cuda);
+        specs.extend(cuda_layers);
         if stack.python.is_some() {
             specs.push(python::interpreter_layer(recipe, stack));
         }
@@ -63,6 +66,7 @@ pub fn layer_specs(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
     specs.extend(libraries::shared_cudnn_layer(recipe, stack));
     specs.extend(system::apt_layer(recipe));
 
+    // The base image may already list NVIDIA's repository, which would clash with cudabox's entry.
     if recipe.has_cuda_from_base() && specs.iter().any(|spec| spec.uses_nvidia_repository) {
         specs[0]
             .before_debs

@@ -1,4 +1,8 @@
 //! Describes the layer of Python packages: the frameworks and the recipe's `pip` list.
+//!
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
+//! torch's companions are packages such as torchvision, which are compiled against one torch
+//! release.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::Requirement;
@@ -43,8 +47,9 @@ pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             .requirements
             .extend(spec.extra_requirements.iter().copied().map(requirement));
     }
-    // An override also replaces the direct requirement. A framework's requirement must survive,
-    // because its version range and extra select the CUDA build.
+    // An override replaces every requirement on its package, including cudabox's own. For a
+    // framework, cudabox's requirement is used as the override, because its version range and extra
+    // select the CUDA build.
     for line in &recipe.overrides {
         let direct = wheels
             .requirements
@@ -70,17 +75,17 @@ pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             .cloned(),
     );
     // jax and TensorFlow set no upper bound on cuDNN, whose newest releases drop old GPUs.
-    let limit = recipe
+    let cudnn_upper_bound = recipe
         .gpus()
         .map(|gpu| gpu.sm)
         .min()
         .and_then(CudnnRelease::first_without);
-    if let Some(limit) = limit
+    if let Some(cudnn_upper_bound) = cudnn_upper_bound
         && recipe.frameworks.values().any(|request| !request.from_base)
     {
-        wheels
-            .constraints
-            .push(requirement(&format!("nvidia-cudnn-cu12<{limit}")));
+        wheels.constraints.push(requirement(&format!(
+            "nvidia-cudnn-cu12<{cudnn_upper_bound}"
+        )));
     }
     wheels
         .constraints
@@ -130,10 +135,10 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
 
 /// Returns constraints on torch's companion packages. They have no lower bounds, because the oldest
 /// releases are pure Python and work with any torch.
-fn companion_constraints(torch: &VersionSpecifiers) -> Vec<Requirement> {
+fn companion_constraints(torch_versions: &VersionSpecifiers) -> Vec<Requirement> {
     let mut constraints = Vec::new();
-    for rows in TorchCompanion::all().chunk_by(|a, b| a.project == b.project) {
-        let Some(row) = TorchCompanion::newest_for(&rows[0].project, torch) else {
+    for rows in TorchCompanion::all().chunk_by(|left, right| left.project == right.project) {
+        let Some(row) = TorchCompanion::newest_for(&rows[0].project, torch_versions) else {
             continue;
         };
         if row.declares_its_torch() {
@@ -142,9 +147,9 @@ fn companion_constraints(torch: &VersionSpecifiers) -> Vec<Requirement> {
         let Some(bound) = upper_bound(&row.versions) else {
             continue;
         };
-        let is_pinned = torch.iter().any(is_pin);
+        let is_pinned = torch_versions.iter().any(is_pin);
         let versions = if is_pinned && row.is_numbered_as_torch() {
-            torch.clone()
+            torch_versions.clone()
         } else {
             bound.clone().into()
         };
@@ -187,14 +192,14 @@ fn numpy_for_torch(torch: &ResolvedFramework) -> &'static str {
 
 fn framework_requirement(resolved: &ResolvedFramework, recipe_extras: &[String]) -> Requirement {
     let spec = resolved.framework.spec();
-    let major = resolved.cuda_major;
-    let name = spec.project.for_cuda(major);
+    let cuda_major = resolved.cuda_major;
+    let name = spec.project.for_cuda(cuda_major);
     let extra = if resolved.uses_toolkit {
         spec.image_cuda_extra
     } else {
         spec.cuda_wheels_extra
     };
-    let extra = extra.map(|extra| extra.for_cuda(major));
+    let extra = extra.map(|extra| extra.for_cuda(cuda_major));
     let extras: Vec<_> = extra
         .into_iter()
         .chain(recipe_extras.iter().cloned())

@@ -1,4 +1,6 @@
 //! Describes the layer that installs Python and creates the virtual environment.
+//!
+//! A standalone build is a prebuilt Python that does not come from the distribution.
 
 use super::{Asset, FILES_DIR, LayerFiles, LayerSpec, WheelRequirements, requirement};
 use crate::check::Stack;
@@ -12,7 +14,9 @@ pub const VENV_DIR: &str = "/opt/venv";
 pub const VENV_LAYER: &str = "pip";
 /// The name of the layer that holds the wheels that a build compiles. Locks do not list it.
 pub const EXTENSIONS_LAYER: &str = "extensions";
+/// The script that makes the base image's Python usable as the image's environment.
 const ADOPT_SCRIPT: &str = "/tmp/adopt.py";
+/// The script that adapts a standalone build to the folder where it is installed.
 const RELOCATE_SCRIPT: &str = "/tmp/relocate.py";
 
 /// Returns the layer that provides the base image's Python, a standalone build or the distro's.

@@ -1,4 +1,8 @@
-//! Defines [`LayerSpec`] and the types of its fields.
+//! Defines [`LayerSpec`], which describes what one image layer installs, and the types of its
+//! fields.
+//!
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A
+//! lock records the exact versions and hashes of everything that a recipe installs.
 
 use std::collections::BTreeMap;
 
@@ -20,6 +24,7 @@ pub struct LayerSpec {
     pub name: String,
     /// The text shown in progress output and in the Dockerfile's comments.
     pub title: String,
+    /// The component whose exact version is read from this layer's locked packages.
     pub provides: Option<Component>,
     /// The commands that run before anything is downloaded or installed.
     pub before_debs: Vec<String>,
@@ -53,7 +58,7 @@ impl LayerSpec {
     }
 }
 
-/// The component of the stack whose exact version is decided by a layer's packages.
+/// A part of the stack that has its own layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Component {
     /// The toolkit at this position in the recipe.
@@ -71,7 +76,8 @@ pub struct AptLibrary {
     pub names: Vec<String>,
     pub version: LibraryVersion,
     pub cuda: CudaVersion,
-    /// The apt patterns for package names and versions that pin the library when there is no lock.
+    /// The apt pin that is used when there is no lock: a pattern for package names, and one for
+    /// versions.
     pub pin: (String, String),
 }
 
@@ -89,8 +95,8 @@ impl AptLibrary {
         CudaVersion::parse_prefix(version.as_str().split_once("+cuda")?.1)
     }
 
-    /// Returns whether a package belongs to this library, and so must have the same version if it
-    /// is installed.
+    /// Returns whether a package is another part of this library, and so must have the same
+    /// version. Only TensorRT's packages are matched.
     pub fn is_sibling(&self, name: &str) -> bool {
         matches!(self.version, LibraryVersion::Tensorrt(_))
             && self

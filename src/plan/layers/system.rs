@@ -1,5 +1,8 @@
 //! Describes the layers of operating system packages, and the variables that NVIDIA's container
 //! runtime reads.
+//!
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A
+//! bootstrapped base is assembled from debs instead of pulled as an image.
 
 use globset::Glob;
 
@@ -74,11 +77,13 @@ pub fn system_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
             .push(shell!("system.sh", enable_non_free).text());
     }
     host_secrets::install_dpkg_hook(&mut spec);
-    let from_distro = stack
+    let has_distro_toolkit = stack
         .toolkits
         .iter()
         .any(|toolkit| toolkit.from == InstallMethod::Distro);
-    if from_distro {
+    // The distro's toolkit depends on a driver package. An empty placeholder satisfies that
+    // dependency, because a container uses its host's driver.
+    if has_distro_toolkit {
         let content = PLACEHOLDER_CONTROL.map(|line| format!("{line}\n")).concat();
         spec.assets.push(Asset {
             path: "/tmp/host-driver/DEBIAN/control".into(),
@@ -89,7 +94,7 @@ pub fn system_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
             .extend(shell!("system.sh", install_driver_placeholder).commands());
     }
 
-    let filters = dpkg_path_filters(recipe, from_distro);
+    let filters = dpkg_path_filters(recipe, has_distro_toolkit);
     if !filters.is_empty() {
         // dpkg reads these files in order, and the last rule that matches wins.
         spec.assets.push(Asset {
@@ -102,7 +107,7 @@ pub fn system_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
 }
 
 /// Returns the lines of dpkg configuration that decide which files packages install.
-fn dpkg_path_filters(recipe: &Recipe, from_distro: bool) -> Vec<String> {
+fn dpkg_path_filters(recipe: &Recipe, has_distro_toolkit: bool) -> Vec<String> {
     let mut filters = Vec::new();
     if !recipe.cuda.keep_static {
         filters.push(
@@ -114,7 +119,7 @@ fn dpkg_path_filters(recipe: &Recipe, from_distro: bool) -> Vec<String> {
         );
         filters.extend(KEPT_STATIC_LIBRARIES.map(|name| format!("path-include=/usr/*/{name}")));
     }
-    if from_distro && recipe.cuda.tools.contains(&Tool::Samples) {
+    if has_distro_toolkit && recipe.cuda.tools.contains(&Tool::Samples) {
         filters.push("# The samples are among the documents, which slim images leave out.".into());
         filters.push("path-include=/usr/share/doc/nvidia-cuda-*".into());
     }
@@ -147,8 +152,8 @@ pub fn apt_layer(recipe: &Recipe) -> Option<LayerSpec> {
 /// Returns the variables that NVIDIA's container runtime, CMake and torch's extension builder read.
 pub fn runtime_variables(recipe: &Recipe, stack: &Stack) -> Vec<(String, EnvValue)> {
     let cuda = &stack.toolkit().version;
-    // Any driver for this major version works. With cuda-compat, so does one for the previous
-    // major.
+    // Any driver for this CUDA major version works. With cuda-compat, a driver for the previous
+    // major version works too.
     let oldest_major = cuda.major() - u32::from(recipe.wants_compat());
     let mut variables = vec![
         ("NVIDIA_VISIBLE_DEVICES", "all".to_owned()),

@@ -1,5 +1,10 @@
 //! Describes the toolkit layers. Whatever its install method, a toolkit gets a home folder, a host
 //! compiler and an entry in `update-alternatives`.
+//!
+//! An install method is the source of a toolkit, such as NVIDIA's apt repository or a runfile. The
+//! stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. The
+//! home folder is the toolkit's root, such as `/usr/local/cuda-12.9`. `cuda-switch` is a script
+//! that selects one of several toolkits.
 
 use super::install_methods::ToolkitRequest;
 use super::{Asset, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, Publisher};
@@ -50,7 +55,7 @@ pub fn toolkit_layer(recipe: &Recipe, stack: &Stack, position: usize) -> LayerSp
     }
     let priority = series.major() * 10 + series.minor();
     let selected = self::home(stack.toolkit());
-    let register = shell!(
+    let register_alternative = shell!(
         "toolkit.sh",
         register_toolkit,
         link = DEFAULT_HOME,
@@ -58,7 +63,7 @@ pub fn toolkit_layer(recipe: &Recipe, stack: &Stack, position: usize) -> LayerSp
         priority = priority,
         selected = selected
     );
-    spec.after_wheels.extend(register.commands());
+    spec.after_wheels.extend(register_alternative.commands());
 
     if position == 0 {
         spec.env = default_toolkit_variables(recipe, toolkit, linked_gcc);
@@ -132,10 +137,11 @@ pub fn switch_layer(stack: &Stack) -> Option<LayerSpec> {
     })
 }
 
-/// Returns the layer of the CUDA samples, if the recipe asks for them. In 11.6 they moved from the
-/// toolkit to a repository that tags only some releases.
+/// Returns the layer of the CUDA samples, if the recipe asks for them. Since CUDA 11.6 the samples
+/// are in a git repository, which has tags for only some releases. The newest tag that is not newer
+/// than the toolkit is used.
 pub fn samples_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
-    const TAGS: [[u32; 2]; 12] = [
+    const SAMPLES_TAGS: [[u32; 2]; 12] = [
         [11, 0],
         [11, 6],
         [11, 8],
@@ -160,7 +166,7 @@ pub fn samples_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         spec.after_wheels
             .push(shell!("toolkit.sh", link_distro_samples, folder = folder).text());
     } else {
-        let tag = TAGS
+        let tag = SAMPLES_TAGS
             .iter()
             .map(|tag| CudaVersion::new(tag))
             .rfind(|tag| !toolkit.version.is_below(tag))?;

@@ -1,4 +1,8 @@
 //! Presents the different kinds of locked files as one list.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. An extension
+//! is a Python package that is built from source, such as a PyTorch CUDA extension. A stage is a
+//! helper image that the main image copies files from.
 
 use super::{Deb, Lock, LockedDownload, LockedExtension, LockedFile, Wheel};
 use crate::formats::deb::Origin;

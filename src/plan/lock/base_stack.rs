@@ -1,4 +1,7 @@
 //! Defines what a lock records about the software in its base image.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A recipe can
+//! use the base image's CUDA, cuDNN, Python or frameworks instead of installing them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,6 +21,7 @@ pub struct BaseStack {
     pub cuda: Option<CudaVersion>,
     pub cudnn: Option<CudnnVersion>,
     pub python: Option<PythonVersion>,
+    /// The CUDA version that the base image's torch was built with.
     pub torch_cuda: Option<CudaVersion>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub frameworks: BTreeMap<String, Version>,
@@ -64,7 +68,8 @@ impl BaseStack {
 /// apply to images that are built on this one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct BasePins {
-    /// The packages that the base exists to provide. Their dependencies must stay satisfied.
+    /// The packages that were explicitly installed in the base image. Their dependencies must stay
+    /// satisfied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requirements: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -74,14 +79,14 @@ pub struct BasePins {
 }
 
 impl BasePins {
-    /// Collects the pins of a base image. `record` is the lock stored in it, if cudabox built it,
-    /// and `constraints` are the lines of its pip constraint files.
-    pub fn of<'a>(record: Option<&Lock>, constraints: impl Iterator<Item = &'a str>) -> Self {
-        let mut pins = record
+    /// Collects the pins of a base image. `stored_lock` is the lock inside that image, if cudabox
+    /// built it. `constraints` are the lines of its pip constraint files.
+    pub fn of<'a>(stored_lock: Option<&Lock>, constraints: impl Iterator<Item = &'a str>) -> Self {
+        let mut pins = stored_lock
             .and_then(|lock| Some(lock.stack.base.as_ref()?.pins.clone()))
             .unwrap_or_default();
         pins.constraints.extend(constraints.map(String::from));
-        let Some(lock) = record else { return pins };
+        let Some(lock) = stored_lock else { return pins };
         let inputs = |key: &str| lock.asked.get(key).into_iter().flatten().cloned();
         pins.requirements.extend(inputs("pip"));
         pins.constraints.extend(inputs("constraints"));

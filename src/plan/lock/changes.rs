@@ -1,4 +1,7 @@
 //! Lists the differences between two locks.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A stage is a
+//! helper image that the main image copies files from.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -72,7 +75,7 @@ pub fn changes(old: &Lock, new: &Lock) -> Vec<LockChange> {
 /// Returns the version of everything in a lock. The key includes the kind, because a deb and a
 /// wheel may share a name. A short hash stands in for a missing version.
 fn versions(lock: &Lock) -> BTreeMap<(String, LockEntryKind), String> {
-    let mut all = BTreeMap::new();
+    let mut versions_by_entry = BTreeMap::new();
     for artifact in lock.artifacts() {
         let kind = match artifact.kind {
             ArtifactKind::Deb(_) => LockEntryKind::Deb,
@@ -86,18 +89,18 @@ fn versions(lock: &Lock) -> BTreeMap<(String, LockEntryKind), String> {
         let version = artifact
             .version
             .unwrap_or_else(|| artifact.blob.sha256.short());
-        all.insert((artifact.name.to_owned(), kind), version);
+        versions_by_entry.insert((artifact.name.to_owned(), kind), version);
     }
 
     if let Some(base) = &lock.base {
-        all.insert(
+        versions_by_entry.insert(
             ("base".to_owned(), LockEntryKind::Image),
             base_version(base),
         );
     }
     for locked in &lock.images {
         let name = format!("{}:{}", locked.image.repository(), locked.image.tag());
-        all.insert(
+        versions_by_entry.insert(
             (name, LockEntryKind::Image),
             Sha256::of(locked.layers.concat()).short(),
         );
@@ -106,12 +109,12 @@ fn versions(lock: &Lock) -> BTreeMap<(String, LockEntryKind), String> {
     // A stage's packages are listed only where they differ from the image's.
     for (stage, stage_lock) in &lock.stages {
         let mut differing = versions(stage_lock);
-        differing.retain(|key, version| all.get(key) != Some(version));
+        differing.retain(|key, version| versions_by_entry.get(key) != Some(version));
         for ((name, kind), version) in differing {
-            all.insert((format!("{stage}/{name}"), kind), version);
+            versions_by_entry.insert((format!("{stage}/{name}"), kind), version);
         }
     }
-    all
+    versions_by_entry
 }
 
 fn base_version(base: &LockedBase) -> String {

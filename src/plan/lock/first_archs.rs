@@ -1,4 +1,5 @@
-//! Derives the `archs` of a lock from release 0.1.0, which did not record them.
+//! Derives the GPU architectures to compile for when a lock file was written by cudabox 0.1.0,
+//! which did not record them.
 
 use std::collections::BTreeSet;
 
@@ -33,19 +34,20 @@ const CAPABILITIES: [(u32, [u32; 2], &str); 9] = [
     (13, [4, 5], "75 80 86 87 88 89 90 100 103 107 110 120 121"),
 ];
 
-/// Returns, for each target GPU, the highest capability that nvcc supported up to the GPU's own, or
-/// else the GPU's own.
+/// Returns an architecture for each GPU that the recipe targets: the newest supported one that is
+/// not newer than the GPU. For example, an sm_89 GPU gets sm_87 with CUDA 11.7. If there is none,
+/// the GPU's own is used.
 pub fn for_target_gpus(recipe: &Recipe, cuda: &CudaVersion) -> Vec<CodeArch> {
     let row = CAPABILITIES.iter().find(|(major, [first, last], _)| {
         cuda.major() == *major && (*first..=*last).contains(&cuda.minor())
     });
-    let known = Vec::from_iter(
+    let supported = Vec::from_iter(
         row.iter()
             .flat_map(|(.., list)| list.split(' '))
             .filter_map(|number| number.parse().ok().map(Sm)),
     );
     let nearest = |target: Sm| {
-        let sm = known
+        let sm = supported
             .iter()
             .copied()
             .rfind(|sm| *sm <= target)

@@ -2,6 +2,12 @@
 //!
 //! A lock names its sources by role rather than by URL, so it works behind any mirror. It may come
 //! from someone else, so each value that reaches a Dockerfile has a type that validates it.
+//!
+//! A stage is a helper image that the main image copies files from. An extension is a Python
+//! package that is built from source, such as a PyTorch CUDA extension. An implicit sdist is a
+//! source distribution that is built only because its index has no wheel. A matrix is a recipe file
+//! that expands into several recipes, called entries. A bootstrapped base is assembled from debs
+//! instead of pulled as an image.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -48,7 +54,8 @@ pub struct Lock {
     /// The public key of each of the recipe's `apt-sources`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub apt_keys: BTreeMap<Ident, String>,
-    /// The recipe's values for the keys that decide packages. The lock is stale once they change.
+    /// The recipe's values for the keys that affect which packages are installed. The lock is stale
+    /// once they change.
     pub asked: BTreeMap<String, Vec<String>>,
     pub stack: LockedStack,
     /// The base image, or `None` if the base is bootstrapped.
@@ -149,6 +156,7 @@ pub struct Deb {
     pub blob: Blob,
 }
 
+/// A file from a Python index: a wheel, or sometimes a source distribution.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Wheel {
@@ -182,7 +190,8 @@ pub struct LockedExtension {
     /// Whether the `extensions` stage builds this implicit sdist.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub in_stage: bool,
-    /// The build requirements that are among the image's own packages.
+    /// The build requirements that the image itself installs, such as torch. The extension is
+    /// compiled against those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub against: Vec<PackageName>,
     /// The other build requirements, which do not stay in the image.
@@ -205,7 +214,8 @@ impl LockedExtension {
         }
     }
 
-    /// Returns the extension's source in the form of an index file, if its version is known.
+    /// Returns the extension's source archive as a [`Wheel`] entry, so that it can be fetched like
+    /// one. Returns `None` if the version is unknown.
     pub fn as_source(&self) -> Option<Wheel> {
         let Self {
             name,

@@ -1,5 +1,10 @@
 //! Records the parts of a recipe that a lock was made for, so that an offline comparison can tell
 //! whether the lock is stale.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. Those parts
+//! of the recipe are the lock inputs. An extension is a Python package that is built from source,
+//! such as a PyTorch CUDA extension. A stage is a helper image that the main image copies files
+//! from.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -11,7 +16,8 @@ use crate::model::CacheKey;
 use crate::model::facts::Framework;
 use crate::recipe::{Base, Extension, FileLocation, Recipe, Stage};
 
-/// The values of each recipe key that decides packages. A lock stores them under `[asked]`.
+/// The values of each recipe key that affects which packages are installed. A lock stores them
+/// under `[asked]`.
 pub type LockInputs = BTreeMap<String, Vec<String>>;
 
 /// The key that records which CUDA version cupy's package is for. Locks from release 0.1.0 lack it.
@@ -34,7 +40,7 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
             .into_iter()
             .collect()
     }
-    fn join_words(words: impl IntoIterator<Item = Option<String>>) -> String {
+    fn join_with_spaces(words: impl IntoIterator<Item = Option<String>>) -> String {
         words
             .into_iter()
             .flatten()
@@ -57,13 +63,13 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
     };
     let cuda = &recipe.cuda;
     let toolkits = cuda.toolkits.iter().map(|toolkit| {
-        join_words([
+        join_with_spaces([
             Some(format!("{} from {}", toolkit.version, toolkit.from)),
             file(&toolkit.file),
         ])
     });
     let cudnn = recipe.cudnn.iter().map(|cudnn| {
-        join_words([
+        join_with_spaces([
             Some(cudnn.version.to_string()),
             cudnn.from.map(|from| format!("from {from}")),
             file(&cudnn.file),
@@ -71,7 +77,7 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
     });
     let frameworks = recipe.frameworks.iter().map(|(framework, request)| {
         let name = format!("{framework}{}", sorted(request.version.iter()).join(","));
-        join_words([
+        join_with_spaces([
             Some(name),
             request.variant.clone(),
             Some(sorted(&request.extras).join(",")),
@@ -79,7 +85,7 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
         ])
     });
     let targets = recipe.targets.iter().map(|target| {
-        join_words([
+        join_with_spaces([
             target.gpu.as_ref().map(|gpu| gpu.sm.to_string()),
             target.driver.as_ref().map(ToString::to_string),
         ])
@@ -107,7 +113,7 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
             (
                 "python",
                 sorted(recipe.python.iter().map(|python| {
-                    join_words([
+                    join_with_spaces([
                         Some(python.to_string()),
                         recipe.python_from_base.then(|| "from base".into()),
                     ])
@@ -178,13 +184,13 @@ pub fn extension_lines<'a>(
     inputs: &'a LockInputs,
     name: &'a PackageName,
 ) -> impl Iterator<Item = &'a String> {
-    let names_package =
+    let is_for_package =
         |line: &&String| line.split([' ', '=', '<', '>', '!', '~']).next() == Some(name.as_ref());
     inputs
         .get("extensions")
         .into_iter()
         .flatten()
-        .filter(names_package)
+        .filter(is_for_package)
 }
 
 /// Returns a stage's name with a hash of its lock inputs, variables, steps and settings.
@@ -214,7 +220,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_extensions_line_is_found_by_its_whole_name() {
+    fn extension_lines_match_the_whole_package_name() {
         let lines = [
             "ops-extra==1",
             "ops",

@@ -1,5 +1,9 @@
-//! Reads and writes lock files, including that of a matrix. A matrix has one file of format 2,
-//! which holds a complete lock of format 1 for each entry.
+//! Reads and writes lock files, for a single recipe or for a matrix.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A matrix is a
+//! recipe file that expands into several recipes, called entries. The lock file of a matrix has
+//! format 2, and contains a complete lock of format 1 for each entry. An implicit sdist is a source
+//! distribution that is built only because its index has no wheel.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -32,8 +36,8 @@ struct MatrixSection {
     entry: BTreeMap<String, Lock>,
 }
 
-/// The locks in a lock file, by matrix entry. A recipe without a matrix has one, with an empty
-/// name.
+/// The locks in a lock file, by the name of their matrix entry. A recipe without a matrix has a
+/// single lock, whose name is the empty string.
 #[derive(Default)]
 pub struct Lockfile(pub BTreeMap<String, Lock>);
 
@@ -50,10 +54,10 @@ impl Lockfile {
         let file = files::read_text(path, MAX_BYTES)?;
         // The TOML parser needs many times the memory of its input, so it parses one entry at a
         // time.
-        let starts = section_boundaries(&file.text);
+        let boundaries = section_boundaries(&file.text);
 
         let mut locks = BTreeMap::new();
-        for range in starts.windows(2).map(|pair| pair[0]..pair[1]) {
+        for range in boundaries.windows(2).map(|pair| pair[0]..pair[1]) {
             let section = Arc::new(SourceText {
                 name: file.name.clone(),
                 text: file.text[range.clone()].into(),
@@ -66,6 +70,8 @@ impl Lockfile {
                 error
             };
             files::check_toml_size(&section.name, &section.text)?;
+            // The first section has the format version. Any other format than a matrix's is read as
+            // a single lock.
             if range.start == 0
                 && !matches!(
                     format::format_of(&section).map_err(relocate_error)?,

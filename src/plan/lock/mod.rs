@@ -1,5 +1,5 @@
-//! Reads, writes and compares locks, which list the exact files of an image. `resolve` decides what
-//! goes into them.
+//! Reads, writes and compares locks. A lock records the exact versions and hashes of everything
+//! that a recipe installs. The `resolve` module chooses those versions.
 
 mod artifacts;
 mod base_stack;

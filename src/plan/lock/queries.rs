@@ -1,4 +1,6 @@
 //! Looks up versions and images in a lock.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs.
 
 use std::collections::BTreeMap;
 
@@ -37,13 +39,13 @@ impl Lock {
                 .iter()
                 .map(|version| ("Python".into(), version.to_string())),
         );
-        let framework = |wheel: &Wheel| {
+        let framework_row = |wheel: &Wheel| {
             Some((
                 Framework::of_wheel(wheel.name.as_ref())?.to_string(),
                 wheel.version.to_string(),
             ))
         };
-        rows.extend(self.wheels.iter().filter_map(framework));
+        rows.extend(self.wheels.iter().filter_map(framework_row));
         let base_frameworks = self.stack.base.iter().flat_map(|base| &base.frameworks);
         rows.extend(
             base_frameworks
@@ -63,7 +65,7 @@ impl Lock {
 
     /// Returns the main versions for JSON output, where `cuda` is only the default toolkit.
     pub fn versions(&self) -> BTreeMap<String, String> {
-        let default = self
+        let default_cuda = self
             .stack
             .cuda
             .first()
@@ -71,7 +73,7 @@ impl Lock {
         self.named_versions()
             .into_iter()
             .map(|(name, version)| (name.to_lowercase(), version))
-            .chain(default)
+            .chain(default_cuda)
             .collect()
     }
 

@@ -1,4 +1,10 @@
-//! Handles the stages of a lock, including the compiler stage that a lock can add to the recipe's.
+//! Looks up the stages of a lock, and derives the recipe of the compiler stage.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A stage is a
+//! helper image that the main image copies files from. The compiler stage builds Python packages
+//! from source. Locking adds one if the image needs a compiler and the recipe declares no such
+//! stage. An implicit sdist is a source distribution that is built only because its index has no
+//! wheel.
 
 use super::{Lock, LockedExtension};
 use crate::formats::wheel::Toolchain;
@@ -26,7 +32,7 @@ impl Lock {
             .filter(|extension| extension.needs.is_some())
     }
 
-    /// Returns the largest toolchain that any implicit sdist needs.
+    /// Returns the most demanding toolchain that any implicit sdist needs.
     pub fn toolchain(&self) -> Toolchain {
         self.implicit_sdists()
             .filter_map(|sdist| sdist.needs)
@@ -42,6 +48,7 @@ impl Lock {
         }
         let stage = self.stages.get(&Ident::new_unchecked(EXTENSIONS_STAGE))?;
         let (recipe_without_compiler, lock) = self.first_without_compiler(recipe)?;
+        // A lock records a gcc only for toolkits that have nvcc.
         Some(compiler_stage_recipe(
             &recipe_without_compiler,
             lock,
@@ -62,8 +69,8 @@ impl Lock {
         compiler.into_iter().chain(others).collect()
     }
 
-    /// Returns the first of the image and its stages that has no nvcc but needs a compiler for its
-    /// sdists.
+    /// Finds an image that has no nvcc but needs a compiler for its implicit sdists. The main image
+    /// is tried first, then each stage.
     pub fn first_without_compiler(&self, recipe: &Recipe) -> Option<(Recipe, &Self)> {
         let stages = recipe
             .stage_recipes()

@@ -1,4 +1,7 @@
 //! Summarises what `lock --update` changed, as Markdown for a pull request.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. A matrix is a
+//! recipe file that expands into several recipes, called entries.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +12,7 @@ use crate::model::pluralize;
 /// The size at which the table is cut short. GitHub allows 65,536 characters in a description.
 const MAX_BYTES: usize = 60_000;
 /// The number of rows above which the table is collapsed.
-const MAX_OPEN_ROWS: usize = 20;
+const MAX_UNCOLLAPSED_ROWS: usize = 20;
 
 /// One recipe's lock before and after an update.
 pub struct LockUpdate {
@@ -22,7 +25,7 @@ pub struct LockUpdate {
 /// Returns the summary: each entry's main versions, then a table with one row for each change.
 pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
     let mut entries_by_change: BTreeMap<LockChange, Vec<&str>> = BTreeMap::new();
-    let mut stacks = String::new();
+    let mut headline_changes = String::new();
     for LockUpdate { entry, old, new } in updates {
         let bullet = entry
             .as_ref()
@@ -30,9 +33,9 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
         let before = old.as_ref().map(Lock::headline);
         let after = new.headline();
         match before {
-            None => stacks += &format!("{bullet}newly locked: {after}\n"),
+            None => headline_changes += &format!("{bullet}newly locked: {after}\n"),
             Some(before) if before != after => {
-                stacks += &format!("{bullet}{before} → **{after}**\n")
+                headline_changes += &format!("{bullet}{before} → **{after}**\n")
             }
             Some(_) => {}
         }
@@ -44,25 +47,25 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
         }
     }
     let mut text = format!("### Update {}\n\n", inline_code(file));
-    if !stacks.is_empty() {
-        text += &format!("{stacks}\n");
+    if !headline_changes.is_empty() {
+        text += &format!("{headline_changes}\n");
     }
     if entries_by_change.is_empty() {
         return text
-            + if stacks.is_empty() {
+            + if headline_changes.is_empty() {
                 "Nothing changed.\n"
             } else {
                 ""
             };
     }
 
-    let count = |from, to| {
+    let count = |has_old, has_new| {
         entries_by_change
             .keys()
-            .filter(|change| (change.from.is_some(), change.to.is_some()) == (from, to))
+            .filter(|change| (change.from.is_some(), change.to.is_some()) == (has_old, has_new))
             .count()
     };
-    let tally = format!(
+    let totals = format!(
         "{} changed, {} added, {} removed",
         count(true, true),
         count(false, true),
@@ -98,10 +101,10 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
         }
     }
 
-    if entries_by_change.len() > MAX_OPEN_ROWS {
-        text + &format!("<details><summary>Packages: {tally}</summary>\n\n{table}\n</details>\n")
+    if entries_by_change.len() > MAX_UNCOLLAPSED_ROWS {
+        text + &format!("<details><summary>Packages: {totals}</summary>\n\n{table}\n</details>\n")
     } else {
-        text + &format!("Packages: {tally}.\n\n{table}")
+        text + &format!("Packages: {totals}.\n\n{table}")
     }
 }
 

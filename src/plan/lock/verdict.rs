@@ -2,6 +2,10 @@
 //!
 //! The compatibility tables change between releases. A lock was checked when it was made, and must
 //! give the same image under later tables.
+//!
+//! A lock records the exact versions and hashes of everything that a recipe installs. The stack is
+//! the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. `--as-is` locks
+//! a recipe despite compatibility errors.
 
 use super::{Lock, error_in_stage, first_archs, inputs};
 use crate::check::{self, Stack, Verdict};
@@ -10,18 +14,20 @@ use crate::model::{Cause, Error, Finding, Result, SafeName, Severity, join_words
 use crate::recipe::Recipe;
 
 impl Lock {
-    /// Returns the locked stack and what the current tables say about it. Errors become warnings,
-    /// unless the lock was made with `--as-is`. An error in `env` also stays an error: a lock does
-    /// not record `env`, so that must be a later edit.
+    /// Returns the locked stack and what the current tables say about it.
+    ///
+    /// Errors become warnings, with two exceptions. A lock made with `--as-is` keeps its errors. So
+    /// does a variable in `env` that hides the GPUs: it would have failed the check at locking, so
+    /// it was added later.
     pub fn verdict(&self, recipe: &Recipe) -> Verdict {
         let mut verdict = self.check_locked_stack(recipe);
-        let is_accepted_by_lock = |finding: &Finding| {
+        let becomes_warning = |finding: &Finding| {
             !(self.stack.as_is || (self.stack.env_judged && finding.cause == Cause::GpuHidden))
         };
         for finding in verdict
             .findings
             .iter_mut()
-            .filter(|finding| finding.is_error() && is_accepted_by_lock(finding))
+            .filter(|finding| finding.is_error() && becomes_warning(finding))
         {
             finding.severity = Severity::Warning;
             finding.message += "; the lock is used as it is";
@@ -111,9 +117,9 @@ impl Lock {
     /// Marks a recipe that matches this lock as locked, so that no command refuses it only because
     /// the tables have changed.
     pub fn mark_locked(&self, mut recipe: Recipe) -> Recipe {
-        let has_refused_edit =
+        let has_new_env_error =
             self.stack.env_judged && check::refused_variables(&recipe).next().is_some();
-        recipe.is_locked = !self.stack.as_is && !has_refused_edit;
+        recipe.is_locked = !self.stack.as_is && !has_new_env_error;
         recipe
     }
 
@@ -125,6 +131,7 @@ impl Lock {
         if changed.contains("frameworks") && self.differs_in_default_variant(recipe, &current) {
             changed.remove("frameworks");
         }
+        // Locks from release 0.1.0 lack this key.
         if !self.asked.contains_key(inputs::CUPY_KEY) {
             changed.remove(inputs::CUPY_KEY);
         }
@@ -147,9 +154,11 @@ impl Lock {
         Ok(())
     }
 
-    /// Returns whether the `frameworks` inputs differ only in the variant of a torch from the
-    /// default index. For a project, that variant comes from the tables, so it changes when they
-    /// gain, change or lose the row, although the wheel is the same.
+    /// Returns whether the `frameworks` inputs differ only in torch's variant, such as `cu128`,
+    /// while torch comes from the default index.
+    ///
+    /// For a recipe with a Python project, the variant is looked up in the tables. An update to the
+    /// tables can therefore change the variant although the wheel is the same.
     fn differs_in_default_variant(&self, recipe: &Recipe, current: &inputs::LockInputs) -> bool {
         let torch = self
             .wheels
@@ -158,7 +167,7 @@ impl Lock {
         let (Some(torch), Some(request)) = (torch, recipe.frameworks.get(&Framework::Torch)) else {
             return false;
         };
-        let mut defaults = Framework::Torch
+        let mut default_index_builds = Framework::Torch
             .builds()
             .iter()
             .filter(|build| build.on_default_index && build.version == torch.version);
@@ -177,7 +186,7 @@ impl Lock {
         request
             .variant
             .as_ref()
-            .is_none_or(|variant| defaults.any(|build| build.variant == *variant))
+            .is_none_or(|variant| default_index_builds.any(|build| build.variant == *variant))
             && without_variant(&self.asked) == without_variant(current)
     }
 }

@@ -1,4 +1,6 @@
 //! Installs a toolkit from Debian's or Ubuntu's own packages.
+//!
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
 
 use super::ToolkitRequest;
 use crate::model::shell::shell;
@@ -35,6 +37,7 @@ impl ToolkitRequest<'_> {
             Tool::Ncu => "nsight-compute",
             Tool::CudaGdb | Tool::CudaGdbSrc => "nvidia-cuda-gdb",
             Tool::Nvprof => "nvidia-profiler",
+            // `Samples` never occurs here, because the samples have their own layer.
             Tool::ComputeSanitizer | Tool::Samples => "nvidia-cuda-toolkit",
         }));
 

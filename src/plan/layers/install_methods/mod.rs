@@ -1,6 +1,9 @@
 //! Installs a CUDA toolkit by each of the install methods.
 //!
 //! Every method leaves the toolkit in `/usr/local/cuda-X.Y`, with `bin` and `lib64` folders.
+//!
+//! An install method is the source of a toolkit, such as NVIDIA's apt repository or a runfile. The
+//! profile says how much of the toolkit is installed, from `runtime` to `full`.
 
 mod distro;
 mod nvidia;
@@ -39,6 +42,7 @@ impl<'a> ToolkitRequest<'a> {
         } else {
             Vec::new()
         };
+        // The samples have their own layer.
         tools.retain(|tool| *tool != Tool::Samples);
         Self {
             recipe,
@@ -74,7 +78,7 @@ impl<'a> ToolkitRequest<'a> {
         }
     }
 
-    /// Returns the installer that the recipe names, or else NVIDIA's installer called `name`.
+    /// Returns the recipe's own installer file, or else NVIDIA's installer called `name`.
     fn installer(&self, name: String) -> FileSource {
         let published = || {
             FileSource::Published(
@@ -93,8 +97,8 @@ impl<'a> ToolkitRequest<'a> {
         CudaVersion::new(&[self.toolkit.version.parts(), &[0, 0]].concat()[..3])
     }
 
-    /// Returns the versions in an installer's name: the release and, up to 13.3, its bundled
-    /// driver.
+    /// Returns the version part of an installer's file name, such as `12.9.1_575.57.08`. The second
+    /// version is the bundled driver's, and is left out if the release has none.
     fn installer_versions(&self, separator: char) -> String {
         let version = self.full_version();
         let driver = ToolkitRelease::of(&version).and_then(|release| release.linux_driver.as_ref());

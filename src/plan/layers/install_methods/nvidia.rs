@@ -1,4 +1,6 @@
 //! Installs a toolkit from NVIDIA's debs, which come from its repository or from a local installer.
+//!
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
 
 use super::ToolkitRequest;
 use crate::check::Stack;
@@ -32,6 +34,7 @@ impl ToolkitRequest<'_> {
             Tool::CudaGdb => "cuda-gdb",
             Tool::CudaGdbSrc => "cuda-gdb-src",
             Tool::ComputeSanitizer => "cuda-sanitizer",
+            // `Samples` never occurs here, because the samples have their own layer.
             Tool::Nvprof | Tool::Samples => "cuda-nvprof",
         }));
         spec.add_apt_packages(
@@ -51,7 +54,7 @@ impl ToolkitRequest<'_> {
         )
     }
 
-    /// Returns the series as package names spell it, such as `12-9`.
+    /// Returns the package name suffix, such as `12-9` for CUDA 12.9.1.
     fn dashed_series(&self) -> String {
         self.toolkit.version.series().to_string().replace('.', "-")
     }

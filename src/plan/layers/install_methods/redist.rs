@@ -1,4 +1,7 @@
 //! Installs a toolkit from NVIDIA's redistributable archives.
+//!
+//! Each release has a JSON manifest that lists one archive for each component. The profile says how
+//! much of the toolkit is installed, from `runtime` to `full`.
 
 use super::ToolkitRequest;
 use crate::model::facts::ToolkitRelease;
@@ -16,7 +19,8 @@ impl ToolkitRequest<'_> {
             .any(|name| name.starts_with("nsight"));
 
         let version = self.full_version();
-        let earlier = ToolkitRelease::all()
+        // These are fallbacks, in case the chosen release has no manifest.
+        let earlier_patch_releases = ToolkitRelease::all()
             .iter()
             .rev()
             .map(|release| &release.cuda)
@@ -27,7 +31,7 @@ impl ToolkitRequest<'_> {
             });
         let releases = [&version]
             .into_iter()
-            .chain(earlier)
+            .chain(earlier_patch_releases)
             .map(ToString::to_string)
             .collect();
         let platform = format!("linux-{}", self.stack.arch.nvidia_name());
@@ -120,6 +124,7 @@ impl ToolkitRequest<'_> {
             Tool::Ncu => &["nsight_compute"],
             Tool::CudaGdb | Tool::CudaGdbSrc => &["cuda_gdb", "cuda_nvdisasm"],
             Tool::ComputeSanitizer => &["cuda_sanitizer_api"],
+            // `Samples` never occurs here, because the samples have their own layer.
             Tool::Nvprof | Tool::Samples => &["cuda_nvprof"],
         }));
         (required, optional)

@@ -1,4 +1,6 @@
 //! Installs a toolkit from NVIDIA's `.run` installer.
+//!
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
 
 use super::ToolkitRequest;
 use crate::model::facts::Arch;

@@ -1,4 +1,6 @@
 //! Installs a toolkit from NVIDIA's Python wheels.
+//!
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
 
 use super::ToolkitRequest;
 use crate::model::shell::shell;
@@ -39,14 +41,17 @@ impl ToolkitRequest<'_> {
         } else {
             extras.join(",")
         };
-        // An index may lack the newest update of the series.
-        let pinned = self
+        // An index may lack the newest patch release, so ask only for `major.minor` unless the
+        // recipe states a patch version.
+        let version_prefix = self
             .requested_version
             .version()
             .filter(|requested| requested.parts().len() > 2)
             .cloned()
             .unwrap_or(version.series());
-        let requirements = vec![requirement(&format!("cuda-toolkit[{extras}]=={pinned}.*"))];
+        let requirements = vec![requirement(&format!(
+            "cuda-toolkit[{extras}]=={version_prefix}.*"
+        ))];
         spec.wheels = Some(WheelRequirements {
             requirements,
             unpack: true,
