@@ -1,28 +1,31 @@
-//! Parses `apt-sources`, the additional apt repositories. Each is trusted by the fingerprint of its
-//! signing key.
+//! Parses `apt-sources`, the additional apt repositories of a recipe (an image's YAML description).
+//! Each repository is trusted by the fingerprint of its signing key.
 
 use super::parse::cuda::parse_public_url;
 use super::parse::keys;
 use super::yaml::node::{MapEntry, Node};
 use crate::model::{Ident, RedactedUrl, Result};
 
-const KEYSERVER: &str = "https://keyserver.ubuntu.com/pks/lookup?op=get&search=0x";
+const KEYSERVER_URL_PREFIX: &str = "https://keyserver.ubuntu.com/pks/lookup?op=get&search=0x";
 
 /// One entry of `apt-sources`.
 #[derive(Clone, Debug)]
 pub struct AptSource {
     pub name: Ident,
     pub url: RedactedUrl,
-    /// The suite. If it ends with `/`, it is the folder of a flat repository.
+    /// The suite, such as `noble`. A value that ends with `/` is the folder of a flat repository,
+    /// which has no `dists` folder and no components.
     pub suite: String,
     pub components: Vec<String>,
+    /// The signing key's fingerprint, as 40 uppercase hex digits.
     pub fingerprint: String,
     /// The URL that the signing key is downloaded from.
     pub key_url: RedactedUrl,
 }
 
 impl AptSource {
-    /// Returns the part of the repository's `sources.list` line that follows the options.
+    /// Returns the end of the `sources.list` line, such as `https://example.com/apt noble main`.
+    // RENAME: sources_list_fields
     pub fn line(&self) -> String {
         format!("{} {} {}", self.url, self.suite, self.components.join(" "))
             .trim_end()
@@ -33,8 +36,8 @@ impl AptSource {
 pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
     let node = &entry.node;
     node.check_keys(&keys::APT_SOURCE)?;
-    let key = node.required("key", "6084F3CF814B57C1CF12EFD515CF4D18AF4F7421")?;
-    let fingerprint = key
+    let key_node = node.required("key", "6084F3CF814B57C1CF12EFD515CF4D18AF4F7421")?;
+    let fingerprint = key_node
         .text()?
         .trim_start_matches("0x")
         .replace(' ', "")
@@ -42,19 +45,19 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
     if fingerprint.len() != 40 || !fingerprint.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         let fix = "give the 40 digits that `gpg --show-keys FILE` prints, \
                    and the file's address as `key-url`";
-        return Err(key.error("`key` is not a full fingerprint", fix));
+        return Err(key_node.error("`key` is not a full fingerprint", fix));
     }
 
     let suite_node = node.required("suite", "stable")?;
     // As in `sources.list`, components may follow the suite on the same line.
-    let mut components = parse_names(suite_node)?;
+    let mut components = parse_suite_or_components(suite_node)?;
     if components.is_empty() {
         return Err(suite_node.error("`suite` is empty", "write `/` for a flat repository"));
     }
 
     let suite = components.remove(0);
     for item in node.items_of("components") {
-        components.extend(parse_names(item)?);
+        components.extend(parse_suite_or_components(item)?);
     }
     let is_flat = suite.ends_with('/');
     if is_flat && !components.is_empty() {
@@ -66,7 +69,7 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
 
     let keyserver_url = || {
         Ok(RedactedUrl::from_trusted(&format!(
-            "{KEYSERVER}{fingerprint}"
+            "{KEYSERVER_URL_PREFIX}{fingerprint}"
         )))
     };
     Ok(AptSource {
@@ -82,7 +85,7 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
 }
 
 /// Parses a list of suite or component names that are separated by spaces.
-fn parse_names(node: &Node) -> Result<Vec<String>> {
+fn parse_suite_or_components(node: &Node) -> Result<Vec<String>> {
     let mut parsed = Vec::new();
     for word in node.text()?.split_whitespace() {
         if !word

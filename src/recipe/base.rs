@@ -1,5 +1,8 @@
-//! Fills in the keys that a recipe leaves to its base image, from the image's contents or from its
-//! tag.
+//! Fills in the keys that a recipe omits, using the contents or the tag of its base image.
+//!
+//! A recipe is the YAML file that describes an image, and its tree is the parsed YAML. `from: base`
+//! means that a component is already in the base image and is not installed again. A series is a
+//! major and minor version, such as 12.9.
 
 use std::sync::LazyLock;
 
@@ -17,19 +20,21 @@ use crate::model::{ImageRef, Result};
 pub enum Base {
     /// The distribution's official image.
     Official,
-    /// A root filesystem that is made from locked packages.
+    /// No image. The root filesystem is assembled from the distribution's packages.
     Bootstrap,
     Image(ImageRef),
 }
 
-/// Values read from a base image, which are the defaults for the keys that a recipe omits. Locks
-/// store these fields by name.
+/// Values read from a base image, which are the defaults for the keys that a recipe omits. The
+/// field names are part of the lock file's format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct BaseDefaults {
-    /// The OS. Like `cuda` and `profile`, it comes from the lock in an image that cudabox built.
+    /// The OS. `os`, `cuda` and `profile` are read from the lock file inside a base image that
+    /// cudabox built.
     pub os: Option<String>,
     pub cuda: Option<CudaVersion>,
+    /// How much of the CUDA toolkit the base image has, such as `runtime` or `devel`.
     pub profile: Option<String>,
     /// The base image's Python, if it has installed packages that the new image should keep.
     pub python: Option<PythonVersion>,
@@ -42,7 +47,7 @@ impl BaseDefaults {
     /// Fills in `os` and `cuda` where the recipe omits them.
     pub(super) fn fill_os_and_cuda(&self, tree: &mut Node) {
         if let (Some(cuda), Some(profile)) = (&self.cuda, &self.profile)
-            && (leaves_cuda_to_base(tree) || tree.get("cuda.from").is_some_and(is_base_keyword))
+            && (lets_base_choose_cuda(tree) || tree.get("cuda.from").is_some_and(is_base_keyword))
         {
             set_default(tree, "cuda.from", "base");
             set_default(tree, "cuda.version", &cuda.series().to_string());
@@ -61,14 +66,14 @@ impl BaseDefaults {
         let requested = tree
             .get("python.version")
             .and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
-        let wants_new = tree
+        let wants_new_python = tree
             .get("python.from")
             .is_some_and(|from| !is_base_keyword(from));
         let wants_other_version = requested
             .as_ref()
             .is_some_and(|requested| !requested.is_prefix_of(python));
 
-        if !uses_base_python(tree)? && (wants_new || wants_other_version) {
+        if !uses_base_python(tree)? && (wants_new_python || wants_other_version) {
             if self.has_venv
                 && let Some(node) = tree.get("python")
             {
@@ -84,12 +89,13 @@ impl BaseDefaults {
         }
 
         if requested.is_none_or(|requested| requested.parts().len() < 2) {
-            set(tree, &["python", "version"], &python.series().to_string());
+            set_value(tree, &["python", "version"], &python.series().to_string());
         }
         if tree.get("python.from").is_none() {
-            set(tree, &["python", "from"], "base");
+            set_value(tree, &["python", "from"], "base");
 
-            // A stage with a base image of its own must not inherit that default.
+            // A stage (a separately built helper image) inherits the recipe's keys. A stage with a
+            // different base image must not inherit `python.from: base`.
             let stages_with_own_base: Vec<_> = tree
                 .entries_of("stages")?
                 .iter()
@@ -99,7 +105,7 @@ impl BaseDefaults {
                 .map(|stage| stage.key.clone())
                 .collect();
             for name in stages_with_own_base {
-                set(tree, &["stages", &name, "python", "from"], "new");
+                set_value(tree, &["stages", &name, "python", "from"], "new");
             }
         }
         Ok(())
@@ -107,7 +113,7 @@ impl BaseDefaults {
 }
 
 /// Sets a key. The value gets the span of `base`, so that errors about it point there.
-fn set(tree: &mut Node, keys: &[&str], text: &str) {
+fn set_value(tree: &mut Node, keys: &[&str], text: &str) {
     let value = Node::text_at(text, &tree.get("base").unwrap_or(tree).span);
     merge(
         tree,
@@ -119,12 +125,12 @@ fn set(tree: &mut Node, keys: &[&str], text: &str) {
 /// Sets a dotted key unless it already has a value.
 fn set_default(tree: &mut Node, key: &str, text: &str) {
     if tree.get(key).is_none() {
-        set(tree, &Vec::from_iter(key.split('.')), text);
+        set_value(tree, &Vec::from_iter(key.split('.')), text);
     }
 }
 
 /// Returns whether the recipe leaves the choice of CUDA to its base image.
-fn leaves_cuda_to_base(tree: &Node) -> bool {
+fn lets_base_choose_cuda(tree: &Node) -> bool {
     // If `os` is set, a `cuda` without `version` or `from` means the newest release from NVIDIA.
     tree.get("cuda").is_none()
         || ["os", "cuda.version", "cuda.from"]
@@ -143,30 +149,31 @@ pub fn with_defaults_from_tag(tree: &Node, base: &Base) -> Node {
         ]
         .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
     });
-    let mut filled = tree.clone();
+    let mut tree_with_defaults = tree.clone();
     let Base::Image(image) = base else {
-        return filled;
+        return tree_with_defaults;
     };
+    // The patterns assume that `:` starts the tag, so the `:` of a registry's port is replaced.
     let name = format!("{}:{}", image.repository().replace(':', "_"), image.tag());
-    let [os, cuda, runtime] = TAG_PATTERNS
+    let [os, cuda_version, runtime_suffix] = TAG_PATTERNS
         .each_ref()
         .map(|pattern| Some(pattern.captures(&name)?.get(1)?.as_str()));
 
     if let Some(os) = os {
-        set_default(&mut filled, "os", os);
+        set_default(&mut tree_with_defaults, "os", os);
     }
-    if (leaves_cuda_to_base(tree) && cuda.is_some())
+    if (lets_base_choose_cuda(tree) && cuda_version.is_some())
         || tree.get("cuda.from").is_some_and(is_base_keyword)
     {
-        set_default(&mut filled, "cuda.from", "base");
-        if let Some(cuda) = cuda {
-            set_default(&mut filled, "cuda.version", cuda);
+        set_default(&mut tree_with_defaults, "cuda.from", "base");
+        if let Some(cuda_version) = cuda_version {
+            set_default(&mut tree_with_defaults, "cuda.version", cuda_version);
         }
-        if runtime.is_some() {
-            set_default(&mut filled, "cuda.profile", "runtime");
+        if runtime_suffix.is_some() {
+            set_default(&mut tree_with_defaults, "cuda.profile", "runtime");
         }
     }
-    filled
+    tree_with_defaults
 }
 
 fn is_base_keyword(from: &Node) -> bool {
@@ -195,7 +202,7 @@ pub fn uses_base_python(tree: &Node) -> Result<bool> {
     let frameworks = tree.entries_of("frameworks")?;
     let mut enabled = frameworks
         .iter()
-        .filter(|entry| entry.node.get("version").and_then(Node::as_flag) != Some(false));
+        .filter(|entry| entry.node.get("version").and_then(Node::as_bool) != Some(false));
     Ok(python_from_is_base(tree)
         || enabled.any(|entry| entry.node.get("from").is_some_and(is_base_keyword)))
 }
@@ -208,7 +215,7 @@ pub fn is_from_base(node: &Node) -> Result<bool> {
     }
 }
 
-/// Fails if the recipe says `from: base` anywhere, but `base` does not name an image.
+/// Fails if the recipe says `from: base` anywhere, but the value of `base` is not an image.
 pub fn refuse_without_image(recipe: &Recipe, tree: &Node) -> Result<()> {
     if recipe.takes_from_base() && !matches!(recipe.base, Base::Image(_)) {
         let mut from_keys = ["cuda.from", "cudnn.from", "python.from"]
@@ -241,6 +248,7 @@ impl Recipe {
 
     /// Returns the components whose versions depend on the base image, and so are unknown until the
     /// recipe is locked.
+    // RENAME: components_with_unknown_base_version
     pub fn versions_left_to_base(&self) -> Vec<String> {
         let mut names = Vec::new();
         if self.has_cuda_from_base() && self.cuda.toolkits[0].version.version().is_none() {
@@ -266,6 +274,7 @@ impl Recipe {
     }
 
     /// Returns whether CUDA, cuDNN or Python comes from the base image.
+    // RENAME: uses_components_of_base
     pub fn takes_from_base(&self) -> bool {
         self.has_cuda_from_base() || self.has_cudnn_from_base() || self.python_from_base
     }

@@ -1,4 +1,4 @@
-//! Defines what a recipe can ask for of the CUDA toolkit and cuDNN.
+//! Defines the CUDA and cuDNN settings of a recipe, which is the YAML file that describes an image.
 
 use strum::{Display, EnumString, VariantArray};
 
@@ -11,7 +11,9 @@ pub struct Cuda {
     /// The toolkits to install. There is at least one, and the first is the default.
     pub toolkits: Vec<RequestedToolkit>,
     pub profile: Profile,
+    /// Whether to keep the static (`.a`) versions of the math libraries.
     pub keep_static: bool,
+    /// Whether to add NVIDIA's forward-compatibility libraries (`cuda-compat`).
     pub compat: bool,
     pub tools: Vec<Tool>,
 }
@@ -21,6 +23,7 @@ pub struct Cuda {
 pub struct RequestedToolkit {
     pub version: VersionReq<CudaKind>,
     pub from: InstallMethod,
+    /// The installer to use instead of NVIDIA's default, for `Runfile` and `LocalDeb`.
     pub file: Option<FileLocation>,
 }
 
@@ -28,13 +31,20 @@ pub struct RequestedToolkit {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString, VariantArray)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
 pub enum InstallMethod {
+    /// Packages from NVIDIA's apt repository.
     #[default]
     Nvidia,
+    /// The components of NVIDIA's `cuda-toolkit` Python wheel.
     Wheels,
+    /// The distribution's own `nvidia-cuda-toolkit` package.
     Distro,
+    /// NVIDIA's redistributable archives.
     Redist,
+    /// NVIDIA's `.run` installer.
     Runfile,
+    /// The packages inside NVIDIA's `cuda-repo-…` local installer.
     LocalDeb,
+    /// Nothing is installed, because the base image has the toolkit.
     Base,
 }
 
@@ -42,10 +52,14 @@ pub enum InstallMethod {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString, VariantArray)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
 pub enum Profile {
+    /// The CUDA runtime and the math libraries, such as cuBLAS.
     Runtime,
+    /// nvcc, and the CUDA runtime with its headers.
     Compiler,
+    /// `Runtime` and `Compiler`, with the headers of all the libraries.
     #[default]
     Devel,
+    /// The whole toolkit.
     Full,
 }
 
@@ -54,6 +68,7 @@ impl Profile {
         self != Self::Runtime
     }
 
+    /// Returns whether the profile includes the math libraries, such as cuBLAS.
     pub fn has_libraries(self) -> bool {
         self != Self::Compiler
     }
@@ -76,7 +91,7 @@ pub enum Tool {
 #[derive(Clone, Debug)]
 pub struct Cudnn {
     pub version: VersionReq<CudnnKind>,
-    /// The install method. `None` means that cuDNN follows the toolkit's method.
+    /// How cuDNN is installed. `None` means the method that suits the toolkit's method.
     pub from: Option<CudnnInstallMethod>,
     pub file: Option<FileLocation>,
 }

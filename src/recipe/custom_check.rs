@@ -1,4 +1,5 @@
-//! Parses `checks`, the scripts with which a recipe tests its own image.
+//! Parses the `checks` key of a recipe (an image's YAML description). Each check is a shell script
+//! that tests the built image.
 
 use std::time::Duration;
 
@@ -10,12 +11,14 @@ use crate::model::Result;
 #[derive(Clone, Debug)]
 pub struct CustomCheck {
     pub name: String,
+    /// The shell script.
     pub run: String,
+    /// The number of GPUs that the script needs.
     pub gpus: usize,
     pub timeout: Duration,
 }
 
-/// Parses the `checks` key of a recipe's tree.
+/// Parses `checks`. `tree` is the YAML of the whole recipe.
 pub fn parse_checks(tree: &Node) -> Result<Vec<CustomCheck>> {
     let mut checks: Vec<CustomCheck> = Vec::new();
     for node in tree.items_of("checks") {
@@ -29,13 +32,13 @@ pub fn parse_checks(tree: &Node) -> Result<Vec<CustomCheck>> {
             return Err(name.error("each check needs a name of its own", "rename this one"));
         }
         let run = parse_command(node.required("run", "python -m my_op.selftest")?)?;
-        let gpus = parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?;
-        let seconds = parse_number(node, "timeout", 1, "give it in seconds")?;
+        let gpu_count = parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?;
+        let timeout_seconds = parse_number(node, "timeout", 1, "give it in seconds")?;
         checks.push(CustomCheck {
             name: name.text()?.into(),
             run,
-            gpus: gpus.unwrap_or(1) as usize,
-            timeout: Duration::from_secs(seconds.unwrap_or(120).into()),
+            gpus: gpu_count.unwrap_or(1) as usize,
+            timeout: Duration::from_secs(timeout_seconds.unwrap_or(120).into()),
         });
     }
     Ok(checks)

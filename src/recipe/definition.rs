@@ -1,4 +1,9 @@
-//! Defines [`Recipe`], with its constructors and accessors.
+//! Defines [`Recipe`], the parsed form of the YAML file that describes an image.
+//!
+//! A framework is a GPU library for Python whose build cudabox chooses, such as torch or jax. An
+//! extension is a Python package that is compiled from source or downloaded from a URL, such as
+//! flash-attn. A stage is a separately built image that the main image copies files from. A matrix
+//! makes one recipe describe several images, which are its entries.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -22,6 +27,7 @@ use crate::model::{Account, Finding, Ident, ImageRef, Result, SourceText, Span, 
 pub struct Recipe {
     pub name: ImageName,
     pub os: &'static Distro,
+    /// The CPU architecture.
     pub arch: Arch,
     pub base: Base,
     pub cuda: Cuda,
@@ -33,13 +39,15 @@ pub struct Recipe {
     /// Whether the image uses the base image's Python instead of installing one.
     pub python_from_base: bool,
     pub frameworks: BTreeMap<Framework, RequestedFramework>,
+    /// The GPUs and drivers that the image must run on.
     pub targets: Vec<Target>,
+    /// The GPU architectures to compile for.
     pub archs: Vec<CodeArch>,
     pub apt: Vec<AptPackage>,
     pub apt_sources: Vec<AptSource>,
     /// The Python requirements, except those that are in `frameworks` or `extensions`.
     pub pip: Vec<Requirement>,
-    /// The versions that packages must have if they are installed.
+    /// Version limits that apply to a package only if something else requires it.
     pub constraints: Vec<Requirement>,
     /// Requirements that replace every other requirement on the same package.
     pub overrides: Vec<Requirement>,
@@ -53,10 +61,10 @@ pub struct Recipe {
     pub checks: Vec<CustomCheck>,
     /// Warnings about the files that the recipe refers to.
     pub notes: Vec<Finding>,
-    /// The inputs, other than its files, that the recipe was evaluated with.
+    /// What was used to interpret the YAML, such as the defaults from the base image.
     pub evaluation: EvaluationInputs,
-    /// Whether the recipe has an up-to-date lock, which then takes precedence over the
-    /// compatibility rules.
+    /// Whether the recipe has an up-to-date lock file. The locked versions then take precedence
+    /// over cudabox's compatibility rules.
     pub is_locked: bool,
     /// The matrix entry that this recipe was made from, if its file has a matrix.
     pub entry: Option<MatrixEntry>,
@@ -75,7 +83,7 @@ impl Recipe {
     }
 
     /// Parses a self-contained recipe, such as the one recorded in an image, without opening any
-    /// file.
+    /// file. `name` is the file name that errors show.
     pub fn from_text(name: &str, text: &str) -> Result<Self> {
         let source = Arc::new(SourceText {
             name: name.into(),
@@ -151,12 +159,13 @@ impl Recipe {
         self.extensions.iter().any(Extension::needs_compiling)
     }
 
-    /// Returns the GPUs that the targets name.
+    /// Returns the GPUs that are listed under `targets`.
     pub fn gpus(&self) -> impl Iterator<Item = &Gpu> {
         self.targets.iter().filter_map(|target| target.gpu.as_ref())
     }
 
     /// Returns whether the recipe asks for NVIDIA's forward-compatibility libraries.
+    // RENAME: wants_cuda_compat
     pub fn wants_compat(&self) -> bool {
         self.cuda.compat
             || self
@@ -174,8 +183,8 @@ impl Recipe {
             .collect()
     }
 
-    /// Returns the item of `pip` for one of [`Self::pip_lines`], which is a map if the item has
-    /// options and the line itself otherwise.
+    /// Returns the item of `pip` whose requirement is `line`. The result is a JSON object if the
+    /// item has options, such as `index`, and otherwise the string `line`.
     pub fn pip_item(&self, line: &str) -> serde_json::Value {
         let has_name = |item: &&Node| {
             item.get("name")
@@ -188,7 +197,8 @@ impl Recipe {
             .map_or(line.into(), |item| serde_json::json!(item))
     }
 
-    /// Returns the image to start from, or `None` if the base is bootstrapped.
+    /// Returns the image to start from. Returns `None` for `base: bootstrap`, which assembles the
+    /// root filesystem from packages.
     pub fn base_image(&self) -> Option<ImageRef> {
         match &self.base {
             Base::Official => Some(ImageRef::new_unchecked(self.os.official_image())),

@@ -29,16 +29,18 @@ impl EnvValue {
         ])
     }
 
-    /// Returns the length of the value once it is expanded, given the lengths of other variables.
-    /// Each reference counts too, because otherwise empty variables could double without limit.
+    /// Returns an upper bound on the expanded length, given the lengths of other variables.
+    ///
+    /// The text of each `${NAME}` is counted too. Otherwise a chain such as `B=$A$A`, `C=$B$B` with
+    /// an empty `A` would have length 0, however many references it expands to.
     pub fn expanded_length(&self, lengths: &HashMap<&str, usize>) -> usize {
-        let length = |segment: &EnvSegment| match segment {
+        let segment_length = |segment: &EnvSegment| match segment {
             EnvSegment::Text(text) => text.len(),
             EnvSegment::Variable(name) => {
                 "${}".len() + name.len() + lengths.get(name.as_str()).unwrap_or(&0)
             }
         };
-        self.0.iter().map(length).sum()
+        self.0.iter().map(segment_length).sum()
     }
 }
 
@@ -56,7 +58,7 @@ impl fmt::Display for EnvValue {
 }
 
 /// Returns the variable name at the start of `text`, which is empty if there is none.
-pub fn leading_name(text: &str) -> &str {
+pub fn leading_variable_name(text: &str) -> &str {
     let is_name_char = |(index, c): &(usize, char)| {
         c.is_ascii_alphabetic() || *c == '_' || (*index > 0 && c.is_ascii_digit())
     };
@@ -68,24 +70,28 @@ impl FromStr for EnvValue {
 
     fn from_str(mut rest: &str) -> Result<Self, String> {
         let mut segments = Vec::new();
-        while let Some((before, after)) = rest.split_once('$') {
-            segments.push(EnvSegment::Text(before.into()));
-            let (name, length) = match after.strip_prefix('{') {
-                Some(inner) => match leading_name(inner) {
-                    name if !name.is_empty() && inner[name.len()..].starts_with('}') => {
+        while let Some((before_dollar, after_dollar)) = rest.split_once('$') {
+            segments.push(EnvSegment::Text(before_dollar.into()));
+            // An empty `name` stands for a literal dollar sign.
+            let (name, consumed_bytes) = match after_dollar.strip_prefix('{') {
+                Some(after_brace) => match leading_variable_name(after_brace) {
+                    name if !name.is_empty() && after_brace[name.len()..].starts_with('}') => {
                         (name, name.len() + 2)
                     }
                     _ => return Err("`${` must be followed by a variable's name and `}`".into()),
                 },
-                None if after.starts_with('$') => ("", 1),
-                None => (leading_name(after), leading_name(after).len()),
+                None if after_dollar.starts_with('$') => ("", 1),
+                None => (
+                    leading_variable_name(after_dollar),
+                    leading_variable_name(after_dollar).len(),
+                ),
             };
             segments.push(if name.is_empty() {
                 EnvSegment::Text("$".into())
             } else {
                 EnvSegment::Variable(name.into())
             });
-            rest = &after[length..];
+            rest = &after_dollar[consumed_bytes..];
         }
         segments.push(EnvSegment::Text(rest.into()));
         Ok(Self(segments))

@@ -1,5 +1,8 @@
-//! Parses the items of `pip`, and describes the extensions among them. An extension is a package
-//! that does not come as a wheel from an index, but as an sdist, a git commit or a file at a URL.
+//! Parses the items under `pip` in a recipe (an image's YAML description).
+//!
+//! Most items are wheels from a package index. The others are called extensions: an sdist, a git
+//! commit or a file at a URL. They are typically PyTorch extensions with CUDA code, such as
+//! flash-attn.
 
 use std::fmt;
 
@@ -19,13 +22,16 @@ pub struct Extension {
     pub name: PackageName,
     pub extras: Vec<ExtraName>,
     pub source: ExtensionSource,
-    /// Whether the build is isolated. If not, it is compiled against the image's own packages.
+    /// Whether pip's build isolation is on. If it is off, the package is compiled against the
+    /// image's own packages, such as its torch.
+    // RENAME: uses_build_isolation
     pub is_isolated: bool,
     /// The variables that are set during the build.
     pub env: Vec<(String, EnvValue)>,
     /// Build requirements in addition to those that the package declares.
     pub build_requires: Vec<Requirement>,
-    /// Whether it is compiled in the `extensions` stage instead of in the image itself.
+    /// Whether the package is compiled in a separate build image, the `extensions` stage.
+    // RENAME: is_built_in_separate_stage
     pub in_stage: bool,
     pub span: Span,
 }
@@ -48,7 +54,7 @@ impl Extension {
     /// Creates the extension for a release that has only an sdist on the index, and so must be
     /// compiled although the recipe does not ask for that.
     pub fn implicit(recipe: &Recipe, name: &PackageName, version: &Version) -> Self {
-        let list = recipe.tree.get("pip").or(recipe.tree.get("frameworks"));
+        let package_list = recipe.tree.get("pip").or(recipe.tree.get("frameworks"));
         Self {
             name: name.clone(),
             extras: Vec::new(),
@@ -59,7 +65,7 @@ impl Extension {
             env: Vec::new(),
             build_requires: Vec::new(),
             in_stage: false,
-            span: list.unwrap_or(&recipe.tree).span.clone(),
+            span: package_list.unwrap_or(&recipe.tree).span.clone(),
         }
     }
 
@@ -70,17 +76,17 @@ impl Extension {
         }
     }
 
-    /// Returns the packages that the build gets in addition to those that the package declares.
+    /// Returns the packages to install for the build, beyond the package's own build requirements.
     ///
-    /// A build without isolation gets the usual tools. setuptools is the backend of a project that
-    /// names none, and torch compiles one file at a time without ninja.
+    /// A build without isolation gets the usual tools. setuptools is the default build backend.
+    /// Without ninja, torch compiles one file at a time.
     pub fn extra_build_requirements(&self) -> Vec<Requirement> {
-        let usual: &[&str] = if self.is_isolated {
+        let default_tools: &[&str] = if self.is_isolated {
             &[]
         } else {
             &["setuptools", "wheel", "ninja", "packaging"]
         };
-        usual
+        default_tools
             .iter()
             .filter_map(|name| name.parse().ok())
             .chain(self.build_requires.clone())
@@ -286,7 +292,7 @@ fn parse_url_requirement(line: &Node) -> Result<(Requirement, ExtensionSource)> 
 
 /// Parses the URL of a git repository, which may end with `@REFERENCE`.
 fn parse_git_source(line: &Node, url: &str, subdirectory: Option<&str>) -> Result<ExtensionSource> {
-    // An `@` before the path belongs to a user name.
+    // The third `/` starts the path. An `@` before the path ends a user name.
     let path_start = url
         .match_indices('/')
         .nth(2)
@@ -310,8 +316,8 @@ fn parse_git_source(line: &Node, url: &str, subdirectory: Option<&str>) -> Resul
     })
 }
 
-/// Returns whether a reference or a folder can neither be taken for an option of git nor lead out
-/// of the repository.
+/// Returns whether a git reference or a subdirectory is safe. An unsafe name looks like an option
+/// (`--force`) or leaves the repository (`../x`).
 fn is_safe_git_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name

@@ -1,4 +1,5 @@
-//! Parses the `image` key, which configures how the image's containers run.
+//! Parses the `image` key of a recipe (an image's YAML description). The key has the settings for
+//! running containers, such as the entrypoint and the user.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -36,6 +37,7 @@ pub struct Healthcheck {
 
 impl ImageSettings {
     /// Describes the settings, with one line for each value that is set.
+    // RENAME: description_lines
     pub fn lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         if let Some(workdir) = &self.workdir {
@@ -151,6 +153,7 @@ fn parse_argv(node: &Node) -> Result<Vec<String>> {
             .collect();
     }
     let text = parse_command(node)?;
+    // `NAME=value program` and `exec program` need a shell too, as do these characters.
     let has_shell_syntax = text.contains(|c| "$&|;<>()*?[~`#\n".contains(c));
     if !has_shell_syntax
         && let Some(argv) = shlex::split(&text)
@@ -160,7 +163,7 @@ fn parse_argv(node: &Node) -> Result<Vec<String>> {
     {
         return Ok(argv);
     }
-    // As in a step, a script of several lines stops at the first command that fails.
+    // With `-e`, a script of several lines stops at the first command that fails.
     let options = if text.contains('\n') { "-ec" } else { "-c" };
     Ok(vec!["/bin/sh".into(), options.into(), text])
 }
@@ -182,8 +185,9 @@ fn parse_exposed_ports(image: &Node) -> Result<BTreeSet<String>> {
     Ok(ports)
 }
 
+/// Parses `healthcheck`, which is a command, a map with `run`, or `false` to disable the check.
 fn parse_healthcheck(node: &Node) -> Result<Healthcheck> {
-    if node.as_flag() == Some(false) {
+    if node.as_bool() == Some(false) {
         return Ok(Healthcheck::default());
     }
     let run = if node.is_map() {
@@ -203,15 +207,15 @@ fn parse_healthcheck(node: &Node) -> Result<Healthcheck> {
         _ => {}
     }
 
-    let seconds = |key| -> Result<_> {
-        let count = parse_number(node, key, 1, "give it in seconds")?;
-        Ok(count.map(|count| Duration::from_secs(count.into())))
+    let parse_duration = |key| -> Result<_> {
+        let seconds = parse_number(node, key, 1, "give it in seconds")?;
+        Ok(seconds.map(|seconds| Duration::from_secs(seconds.into())))
     };
     Ok(Healthcheck {
         command,
-        interval: seconds("interval")?,
-        timeout: seconds("timeout")?,
-        start_period: seconds("start-period")?,
+        interval: parse_duration("interval")?,
+        timeout: parse_duration("timeout")?,
+        start_period: parse_duration("start-period")?,
         retries: parse_number(
             node,
             "retries",

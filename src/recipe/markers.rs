@@ -1,5 +1,7 @@
-//! Evaluates environment markers, such as `; sys_platform == 'linux'`, for the image that a recipe
-//! describes.
+//! Evaluates PEP 508 environment markers, such as `; sys_platform == 'linux'`, for an image that
+//! has not been built yet.
+//!
+//! The image's Python may be known exactly (3.12.4), only as a series (3.12), or not at all.
 
 use std::cell::OnceCell;
 
@@ -9,9 +11,9 @@ use crate::model::facts::Arch;
 use crate::model::version::PythonVersion;
 
 /// The limit on nested parentheses. The marker parser recurses once for each level.
-const MAX_DEPTH: i32 = 16;
+const MAX_PARENTHESIS_DEPTH: i32 = 16;
 /// The highest patch number that any Python series has reached.
-const LAST_PATCH: u32 = 25;
+const HIGHEST_PYTHON_PATCH: u32 = 25;
 
 /// The properties of an image that markers can test.
 pub struct MarkerContext {
@@ -41,11 +43,11 @@ impl MarkerContext {
         let environments = self
             .environments
             .get_or_init(|| self.possible_environments());
-        let first = marker.evaluate(&environments[0], extras);
+        let first_result = marker.evaluate(&environments[0], extras);
         environments
             .iter()
-            .all(|other| marker.evaluate(other, extras) == first)
-            .then_some(first)
+            .all(|environment| marker.evaluate(environment, extras) == first_result)
+            .then_some(first_result)
     }
 
     /// Returns whether the marker is true for at least one Python that the image could have.
@@ -53,7 +55,8 @@ impl MarkerContext {
         self.evaluate(marker, extras) != Some(false)
     }
 
-    /// Returns a marker that is true of the image, for simplifying other markers.
+    /// Returns everything that is known about the image as one marker, such as
+    /// `sys_platform == 'linux' and …`. Callers use the result to simplify other markers.
     pub fn as_marker(&self) -> MarkerTree {
         let mut marker = format!(
             "sys_platform == 'linux' and platform_system == 'Linux' and os_name == 'posix' \
@@ -68,6 +71,7 @@ impl MarkerContext {
         marker.parse().expect("names and versions make a marker")
     }
 
+    /// Returns an environment for each possible Python. An unknown Python may be 3.8 to 3.20.
     fn possible_environments(&self) -> Vec<MarkerEnvironment> {
         let minors = self
             .python
@@ -77,7 +81,7 @@ impl MarkerContext {
             .python
             .as_ref()
             .and_then(|python| python.parts().get(2));
-        let patches = patch.map_or(0..=LAST_PATCH, |patch| *patch..=*patch);
+        let patches = patch.map_or(0..=HIGHEST_PYTHON_PATCH, |patch| *patch..=*patch);
         minors
             .flat_map(|minor| {
                 patches
@@ -114,7 +118,7 @@ pub fn parse(text: &str) -> Option<MarkerTree> {
         *depth += i32::from(byte == b'(') - i32::from(byte == b')');
         Some(*depth)
     });
-    if depths.any(|depth| depth > MAX_DEPTH) {
+    if depths.any(|depth| depth > MAX_PARENTHESIS_DEPTH) {
         None
     } else {
         text.parse().ok()

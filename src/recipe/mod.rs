@@ -1,7 +1,8 @@
-//! Reads recipes. A [`Recipe`] holds what its author asks for, before any version is resolved.
+//! Reads recipes, the YAML files that describe images. A [`Recipe`] is what the author requested,
+//! before exact versions are chosen.
 //!
-//! The `yaml` module loads a recipe's files into a tree, `project` adds the dependencies of a
-//! Python project to that tree, and `parse` turns the tree into typed values.
+//! The `yaml` module loads a recipe's files into one YAML tree. `project` adds the dependencies
+//! from a `pyproject.toml` to that tree. `parse` turns the tree into typed values.
 
 mod apt_source;
 mod base;

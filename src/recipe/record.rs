@@ -1,5 +1,9 @@
-//! Produces the copy of a recipe that is recorded in its image, and checks that no credential
-//! leaves the machine in a recipe.
+//! Produces the copy of a recipe that is stored inside its image, and refuses recipes that would
+//! publish a credential.
+//!
+//! A recipe is the YAML file that describes an image, and its tree is the parsed YAML. A stage is a
+//! separately built image that the main image copies files from. An export is a file that
+//! `cudabox export` writes for another tool.
 
 use std::path::Path;
 
@@ -16,9 +20,11 @@ impl Recipe {
             .expect("text, lists and maps are always YAML")
     }
 
-    /// Returns the tree to record. A stage keeps only its name, which the steps that copy from it
-    /// need. The `extensions` stage also keeps its packages, without which `import` could not
-    /// compile the extensions again.
+    /// Returns the tree to store in the image.
+    ///
+    /// Stages are reduced to their names, because `copy` steps refer to those names. The
+    /// `extensions` stage, which compiles Python packages, keeps every key but `env`.
+    /// `cudabox import` needs those keys to compile the packages again.
     fn recorded_tree(&self) -> Node {
         let mut tree = self.tree.clone();
         if let Some(Node {
@@ -38,7 +44,7 @@ impl Recipe {
 
     /// Fails if the recipe that would be recorded in the image holds a credential.
     pub fn refuse_credentials_in_record(&self) -> Result<()> {
-        refuse_credentials(&self.recorded_tree(), "")
+        refuse_credentials_under(&self.recorded_tree(), "")
     }
 
     /// Returns the files that define the recipe's stages, and the recipe's own file.
@@ -58,42 +64,42 @@ impl Recipe {
     /// Fails if the recipe or any of its stages holds a credential. Some exports include the whole
     /// recipe.
     pub fn refuse_credentials(&self) -> Result<()> {
-        refuse_credentials(&self.tree, "")
+        refuse_credentials_under(&self.tree, "")
     }
 }
 
-/// Fails if any `--set` holds a credential. Some exports include the text of every `--set`, even
-/// one that a later one replaces.
+/// Fails if any `--set KEY=VALUE` contains a credential. Some exports include the text of every
+/// `--set`, even if a later `--set` replaces the value.
 pub fn refuse_credentials_in_overrides(overrides: &[String]) -> Result<()> {
     overrides
         .iter()
-        .try_for_each(|text| refuse_credentials(&overrides::as_tree(text)?, ""))
+        .try_for_each(|text| refuse_credentials_under(&overrides::as_tree(text)?, ""))
 }
 
-/// Fails on the first credential in `node`. `path` holds the keys above `node`, each followed by a
-/// dot.
-fn refuse_credentials(node: &Node, path: &str) -> Result<()> {
+/// Fails on the first credential in `node`. `key_prefix` is the path to `node`, such as
+/// `image.labels.`, and is empty for the root.
+fn refuse_credentials_under(node: &Node, key_prefix: &str) -> Result<()> {
     let text = match &node.value {
         NodeValue::Empty => return Ok(()),
         NodeValue::List(items) => {
             return items
                 .iter()
-                .try_for_each(|item| refuse_credentials(item, path));
+                .try_for_each(|item| refuse_credentials_under(item, key_prefix));
         }
         NodeValue::Map(entries) => {
             for entry in entries {
-                refuse_credentials(&entry.node, &format!("{path}{}.", entry.key))?;
+                refuse_credentials_under(&entry.node, &format!("{key_prefix}{}.", entry.key))?;
             }
             return Ok(());
         }
         NodeValue::Text(text) => text,
     };
-    let key = path.trim_end_matches('.');
-    let variable = key
+    let key = key_prefix.trim_end_matches('.');
+    let variable_or_label = key
         .rsplit_once("env.")
         .or_else(|| key.split_once("labels."))
         .map(|(_, name)| name);
-    let kind_by_name = variable
+    let kind_by_name = variable_or_label
         .filter(|name| credentials::is_secret_variable(name, text))
         .map(|_| "a credential");
     let Some(kind) = credentials::find_in_text(text).or(kind_by_name) else {

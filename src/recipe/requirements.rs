@@ -5,26 +5,36 @@ use std::sync::Arc;
 use super::torch_index::INDEX_OPTIONS;
 use crate::model::{SourceText, Span};
 
-/// Returns each logical line with its span. Comments are dropped, and so are hashes, because the
-/// lock records its own.
+/// Returns each line with its position in the file, joining lines that end with a backslash.
+/// Comments are dropped. So are `--hash` options, because cudabox's lock file records hashes
+/// itself.
 pub fn requirement_lines(source: &Arc<SourceText>) -> Vec<(String, Span)> {
     let mut lines = Vec::new();
-    let mut offset = 0;
-    let mut start = 0;
-    let mut joined = String::new();
+    let mut line_end = 0;
+    let mut line_start = 0;
+    let mut logical_line = String::new();
 
     // The final empty line flushes a last line that ends with a backslash.
-    for raw in source.text.split_inclusive('\n').chain([""]) {
-        offset += raw.len();
-        let code = format!(" {raw}").replace('\t', " ");
-        let code = code.split(" #").next().unwrap_or_default().trim();
-        joined += code.trim_end_matches('\\');
-        if code.ends_with('\\') {
+    for physical_line in source.text.split_inclusive('\n').chain([""]) {
+        line_end += physical_line.len();
+        // A comment starts at a `#` after white space. The added space covers a `#` in column 1.
+        let without_comment = format!(" {physical_line}").replace('\t', " ");
+        let without_comment = without_comment
+            .split(" #")
+            .next()
+            .unwrap_or_default()
+            .trim();
+        logical_line += without_comment.trim_end_matches('\\');
+        if without_comment.ends_with('\\') {
             continue;
         }
-        let text = joined.split("--hash").next().unwrap_or_default().trim();
+        let text = logical_line
+            .split("--hash")
+            .next()
+            .unwrap_or_default()
+            .trim();
         if !text.is_empty() && text != "--require-hashes" {
-            let range = start..start + source.text[start..offset].trim_end().len();
+            let range = line_start..line_start + source.text[line_start..line_end].trim_end().len();
             lines.push((
                 text.to_owned(),
                 Span {
@@ -33,8 +43,8 @@ pub fn requirement_lines(source: &Arc<SourceText>) -> Vec<(String, Span)> {
                 },
             ));
         }
-        start = offset;
-        joined.clear();
+        line_start = line_end;
+        logical_line.clear();
     }
     lines
 }
@@ -42,26 +52,27 @@ pub fn requirement_lines(source: &Arc<SourceText>) -> Vec<(String, Span)> {
 /// Splits a line such as `torch --index-url URL`, which people copy from a pip command, into the
 /// requirement and the option.
 pub fn split_index_option(line: &str) -> Option<[&str; 2]> {
-    let starts = INDEX_OPTIONS
+    let option_offsets = INDEX_OPTIONS
         .iter()
-        .flat_map(|option| [' ', '='].map(|after| line.find(&format!(" {option}{after}"))));
-    let (requirement, option) = line.split_at(starts.flatten().min()?);
+        .flat_map(|option| [' ', '='].map(|separator| line.find(&format!(" {option}{separator}"))));
+    let (requirement, option) = line.split_at(option_offsets.flatten().min()?);
     Some([requirement.trim(), option.trim()])
 }
 
-/// Returns the option that a line starts with, if it is one of `names`, and its value. The forms
-/// `-rFILE`, `-r FILE` and `--requirement=FILE` are all accepted.
+/// Splits a line that starts with one of the options in `names`. `-rFILE` and `-r FILE` both return
+/// `("-r", "FILE")`. A long option needs a space or `=` before its value.
 pub fn leading_option<'a>(
     line: &'a str,
     names: &[&'static str],
 ) -> Option<(&'static str, &'a str)> {
     names.iter().find_map(|name| {
-        let rest = line
+        let value = line
             .strip_prefix(name)
-            .filter(|rest| name.len() == 2 || rest.starts_with([' ', '=']))?;
+            .filter(|value| name.len() == 2 || value.starts_with([' ', '=']))?;
         Some((
             *name,
-            rest.trim_start_matches([' ', '='])
+            value
+                .trim_start_matches([' ', '='])
                 .trim_matches(['"', '\'']),
         ))
     })

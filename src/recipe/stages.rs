@@ -1,5 +1,9 @@
-//! Parses `stages`. A stage is a variant of the recipe that is built as a separate image, so that
-//! steps can copy files from it.
+//! Parses the `stages` key of a recipe (an image's YAML description).
+//!
+//! A stage inherits the recipe's keys and is built as a separate image, so that steps can copy
+//! files from it. An extension is a Python package that is compiled from source or downloaded from
+//! a URL, such as flash-attn. The stage named `extensions` compiles those packages, so the final
+//! image needs no nvcc.
 
 use super::parse::{self, keys};
 use super::yaml::merge::{ListMerge, merge, take_key};
@@ -22,7 +26,7 @@ pub struct Stage {
 }
 
 /// Parses the stages in order. A stage may copy only from earlier ones, so there can be no cycle.
-pub fn parse_stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
+pub fn parse_stages(tree: &Node, image_name: &ImageName) -> Result<Vec<Stage>> {
     let mut stages = Vec::new();
     for entry in tree.entries_of("stages")? {
         if stages.len() == MAX_STAGES {
@@ -37,7 +41,7 @@ pub fn parse_stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
                 .error("a stage's name must start with a letter", "rename it"));
         }
         let stage_name = entry.key_node().parse_value(Ident::SYNTAX_HINT)?;
-        let stage = parse_stage(tree, stage_name, &entry.node, &stages, name)?;
+        let stage = parse_stage(tree, stage_name, &entry.node, &stages, image_name)?;
         stages.push(stage);
     }
     Ok(stages)
@@ -48,8 +52,8 @@ fn parse_stage(
     tree: &Node,
     name: Ident,
     definition: &Node,
-    earlier: &[Stage],
-    image: &ImageName,
+    earlier_stages: &[Stage],
+    image_name: &ImageName,
 ) -> Result<Stage> {
     definition.check_keys(&keys::TOP_LEVEL)?;
     let mut tree = tree.clone();
@@ -77,7 +81,8 @@ fn parse_stage(
             .nested_under(key)
             .nested_under("cuda")
     };
-    // The recipe takes CUDA from its base image. A stage that sets only a profile must do so too.
+    // A recipe without `cuda` uses the base image's CUDA. A stage that sets `cuda` without a
+    // version must use the base image's CUDA too.
     if tree.get("cuda").is_none()
         && definition.get("cuda").is_some()
         && definition.get("cuda.version").is_none()
@@ -90,6 +95,7 @@ fn parse_stage(
             .text()
             .is_ok_and(|text| text.eq_ignore_ascii_case("runtime"))
     };
+    // Compiling needs nvcc, which the `runtime` profile lacks.
     if name.as_str() == EXTENSIONS_STAGE && tree.get("cuda.profile").is_some_and(is_runtime) {
         merge(
             &mut tree,
@@ -102,7 +108,7 @@ fn parse_stage(
     }
     Ok(Stage {
         name,
-        recipe: parse::parse_single_image(tree, image.clone(), earlier)?,
+        recipe: parse::parse_single_image(tree, image_name.clone(), earlier_stages)?,
     })
 }
 
@@ -114,13 +120,13 @@ pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
             .self_and_stages()
             .find(|candidate| lacks_needed_nvcc(candidate));
         if let Some(parent) = without_nvcc {
-            let devel = Node::text_at("devel", &parent.extensions[0].span)
+            let stage_definition = Node::text_at("devel", &parent.extensions[0].span)
                 .nested_under("profile")
                 .nested_under("cuda");
             let stage = parse_stage(
                 &parent.tree,
                 Ident::new_unchecked(EXTENSIONS_STAGE),
-                &devel,
+                &stage_definition,
                 &[],
                 &recipe.name,
             )?;
@@ -158,7 +164,7 @@ fn lacks_needed_nvcc(recipe: &Recipe) -> bool {
     !recipe.cuda.profile.has_nvcc() && recipe.compiles_extensions() && !recipe.has_cuda_from_base()
 }
 
-/// Marks the extensions that `recipe` can take from the `extensions` stage.
+/// Marks each extension of `recipe` whose build from the `extensions` stage can be reused.
 fn mark_compiled_in_stage(recipe: &mut Recipe, extensions_stage: &Recipe) {
     // An extension that was compiled for another Python or another torch would not load.
     let is_compatible = recipe.os.id() == extensions_stage.os.id()
@@ -183,7 +189,8 @@ fn mark_compiled_in_stage(recipe: &mut Recipe, extensions_stage: &Recipe) {
 }
 
 impl Recipe {
-    /// Returns the recipe of the named stage, which inherits `--as-is` from this recipe.
+    /// Returns the recipe of the named stage. The stage inherits `--as-is`, which turns
+    /// compatibility errors into warnings.
     pub fn stage(&self, name: &str) -> Option<Self> {
         let stage = self
             .stages
@@ -202,8 +209,8 @@ impl Recipe {
             .filter_map(|stage| Some((&stage.name, self.stage(stage.name.as_str())?)))
     }
 
-    /// Returns a recipe with only this one's packages, which is all that compiling extensions
-    /// needs.
+    /// Returns a copy without steps, stages, checks and `image` settings. Compiling extensions
+    /// needs only the packages.
     pub fn without_steps(&self) -> Self {
         Self {
             steps: Vec::new(),
@@ -217,7 +224,7 @@ impl Recipe {
     /// Returns a recipe with only this one's base image and the given Python, without CUDA or any
     /// Python package.
     pub fn python_only(&self, python: &PythonVersion) -> Self {
-        // This install method installs nothing.
+        // A recipe must have a toolkit. `InstallMethod::Base` satisfies that and installs nothing.
         let toolkits = vec![RequestedToolkit {
             version: VersionReq::Newest,
             from: InstallMethod::Base,
@@ -249,6 +256,7 @@ impl Recipe {
     }
 
     /// Adds the apt packages that are needed to compile a Python module written in C or C++.
+    // RENAME: add_compiler_packages
     pub fn add_gcc(&mut self) {
         self.apt
             .extend(["g++", "make", "python3-dev"].map(|name| AptPackage {

@@ -1,4 +1,7 @@
-//! Parses `steps`, the copies, downloads and commands that follow the installation of packages.
+//! Parses the `steps` key of a recipe (an image's YAML description). Steps are the copies,
+//! downloads and commands that run after the packages are installed.
+//!
+//! A stage is a separately built image that the main image copies files from.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -43,14 +46,16 @@ pub struct CopySource {
     pub folder: PathBuf,
     /// The file or folder to copy, relative to `folder`.
     pub path: PathBuf,
-    /// The mode that every file gets.
+    /// The Unix permissions of every copied file, such as `0o600`.
     pub mode: Option<u32>,
-    /// The recipe's file and the file in which the step is written, which decide which
-    /// `.dockerignore` applies. The list is empty for a bundle.
+    /// The recipe's file and the file in which the step is written. These paths decide which
+    /// `.dockerignore` applies. The list is empty if the files come from a bundle (an offline
+    /// archive).
+    // RENAME: recipe_files
     pub recipes: Vec<PathBuf>,
 }
 
-/// The stage or image that a `copy` step names with `from`.
+/// The value of `from` in a `copy` step.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CopyOrigin {
     Stage(Ident),
@@ -64,7 +69,8 @@ pub struct Destination {
     pub owner: Option<Account>,
 }
 
-/// Parses one item of `steps`. `stages` names the stages that the step may copy from.
+/// Parses one item of `steps`. `recipe` is the whole YAML file, and the step may copy from
+/// `stages`.
 pub fn parse_step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
     node.check_keys(&keys::STEP)?;
     if let Some(run) = node.get("run") {
@@ -83,7 +89,7 @@ pub fn parse_step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> 
 }
 
 /// Fails if a step has a key other than `kind` and its `options`.
-fn check_options(step: &Node, kind: &str, options: &[&str]) -> Result<()> {
+fn refuse_other_keys(step: &Node, kind: &str, options: &[&str]) -> Result<()> {
     for entry in step.entries()? {
         if entry.key != kind && !options.contains(&entry.key.as_str()) {
             let message = format!("a `{kind}` step takes no `{}`", entry.key);
@@ -96,7 +102,7 @@ fn check_options(step: &Node, kind: &str, options: &[&str]) -> Result<()> {
 }
 
 fn parse_run(step: &Node, run: &Node) -> Result<Step> {
-    check_options(step, "run", &["secrets"])?;
+    refuse_other_keys(step, "run", &["secrets"])?;
     let script = parse_command(run)?;
     let secrets = step
         .items_of("secrets")
@@ -107,7 +113,7 @@ fn parse_run(step: &Node, run: &Node) -> Result<Step> {
 }
 
 fn parse_download(step: &Node, download: &Node) -> Result<Step> {
-    check_options(step, "download", &["to", "owner", "executable"])?;
+    refuse_other_keys(step, "download", &["to", "owner", "executable"])?;
     let from = parse_public_url(download)?;
     let mut to = parse_destination(step)?;
     if to.path.ends_with('/') {
@@ -129,7 +135,7 @@ fn parse_download(step: &Node, download: &Node) -> Result<Step> {
 }
 
 fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
-    check_options(step, "copy", &["to", "from", "owner", "mode"])?;
+    refuse_other_keys(step, "copy", &["to", "from", "owner", "mode"])?;
     let to = parse_destination(step)?;
     let path = copy.text()?;
     if path.is_empty() {
@@ -221,6 +227,7 @@ pub fn parse_absolute_path(node: &Node, key: &str) -> Result<String> {
 
 fn parse_copy_origin(node: &Node, stages: &[Ident]) -> Result<CopyOrigin> {
     let text = node.text()?;
+    // Only an image reference can contain these characters. A bare word is always a stage.
     if text.contains(['/', ':']) {
         return node
             .parse_value("name a stage, or an image such as `alpine:3`")
@@ -262,7 +269,7 @@ impl fmt::Display for Destination {
     }
 }
 
-/// Locks hold a hash of this text for the steps of each stage, so it must not change.
+/// Lock files store a hash of this text for the steps of each stage, so the text must not change.
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {

@@ -1,5 +1,7 @@
-//! Recognises PyTorch's package index in URLs and requirements files. The index has one folder for
-//! each CUDA build.
+//! Recognises PyTorch's package index in URLs and requirements files.
+//!
+//! The index has one folder for each CUDA build of torch. A build's label, such as `cu128` for CUDA
+//! 12.8, is called its variant. The default index is PyPI or the mirror that replaces PyPI.
 
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
@@ -24,11 +26,11 @@ pub fn variant_in_version(requirement: &Requirement) -> Option<String> {
     labels.find(|label| is_cuda_variant(label))
 }
 
-/// Returns the index name for a package that must come from PyTorch's index although it is not one
-/// of torch's own packages. `option` is the pip option that names that index.
+/// Returns an index name, such as `pytorch-cu118`, if the package must come from PyTorch's index.
+/// Returns `None` for torch, torchvision and torchaudio, whose index follows from torch's variant.
 ///
-/// No other index has a version such as `0.0.27+cu118`, and the default index has xformers for only
-/// one build of torch.
+/// Two kinds of package qualify. No other index has a version such as `0.0.27+cu118`. And the
+/// default index has xformers for only one build of torch, so xformers follows `option`.
 pub fn torch_index_for(requirement: &Requirement, option: &TorchIndexOption) -> Option<String> {
     if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
         return None;
@@ -41,16 +43,18 @@ pub fn torch_index_for(requirement: &Requirement, option: &TorchIndexOption) -> 
     }
     let variant = option.variant?;
     // PyTorch's index lacks most older releases, which pip then takes from the default index.
-    let published = VersionSpecifier::greater_than_equal_version(Version::new([0, 0, 23])).into();
-    let is_too_old = option.is_extra && !specifiers_overlap(&versions_of(requirement), &published);
+    let versions_on_torch_index =
+        VersionSpecifier::greater_than_equal_version(Version::new([0, 0, 23])).into();
+    let is_too_old =
+        option.is_extra && !specifiers_overlap(&versions_of(requirement), &versions_on_torch_index);
     if is_too_old {
         return None;
     }
     Some(index_name_for(variant))
 }
 
-/// Returns the folder of PyTorch's index that a URL names, such as `cu128`, `cpu` or
-/// `nightly/cu128`. The folder is empty for the page that lists every build.
+/// Returns the folder in a URL of PyTorch's index, such as `cu128`, `cpu` or `nightly/cu128`.
+/// Returns `""` for the page that lists every build, and `None` for any other site.
 pub fn folder_of(url: &str) -> Option<&str> {
     let rest = url
         .strip_prefix(TORCH_INDEX)
@@ -65,8 +69,8 @@ pub fn version_of_wheel(wheel_url: &RedactedUrl) -> Option<Version> {
         .split_once('/')
         .map(|(folder, _)| folder)
         .filter(|folder| is_cuda_variant(folder))?;
-    let file = wheel_url.file_name();
-    let release = file
+    let file_name = wheel_url.file_name();
+    let release = file_name
         .strip_suffix(".whl")?
         .split('-')
         .nth(1)?
@@ -78,10 +82,10 @@ pub fn version_of_wheel(wheel_url: &RedactedUrl) -> Option<Version> {
 /// A pip option, such as `--index-url`, that names PyTorch's index.
 #[derive(Clone, Copy, Default)]
 pub struct TorchIndexOption<'a> {
-    /// The CUDA build. It is `None` for the page that lists every build, where each requirement
-    /// names its own.
+    /// The CUDA build, such as `cu128`. It is `None` for the page that lists every build.
     pub variant: Option<&'a str>,
     /// Whether pip would also look on the default index.
+    // RENAME: also_searches_default_index
     pub is_extra: bool,
 }
 
@@ -94,8 +98,8 @@ pub const INDEX_OPTIONS: [&str; 5] = [
     "-f",
 ];
 
-/// Parses an item of `pip` if it is an index option. Only PyTorch's index is accepted, because the
-/// URLs of other indexes are settings of the machine.
+/// Parses an item of a recipe's `pip` list if the item is an index option. Only PyTorch's index is
+/// accepted. The URLs of other indexes are set in environment variables, not in a recipe.
 pub fn parse_index_option(item: &Node) -> Result<Option<TorchIndexOption<'_>>> {
     let Some((option, url)) = item
         .text()

@@ -1,12 +1,14 @@
-//! Decides what a recipe may use outside its project. A recipe may come from someone else, so such
-//! access needs the user's permission, which `--trust` gives.
+//! Decides which files and image names a recipe (an image's YAML description) may use.
+//!
+//! A recipe may come from someone else, so reading outside its git checkout or folder needs the
+//! user's permission. `--trust` stores that permission as a grant.
 
 use std::path::{Component, Path, PathBuf};
 
 use crate::files::{self, git};
 use crate::model::{Cause, Error, IoContext, LogError, Result, Sha256};
 
-/// The permissions that the user has given to one recipe or bundle.
+/// The permissions that the user has given to one recipe or bundle (an offline archive).
 #[derive(Clone)]
 pub struct Trust {
     recipe: PathBuf,
@@ -18,9 +20,11 @@ pub struct Trust {
 /// The stored permissions. Without them, nothing outside a project is allowed.
 #[derive(Clone)]
 pub struct Grants {
-    /// The folder of grants. An error in the settings is reported only when a recipe needs a grant.
+    /// The folder that stores the grants, or the error from looking it up. The error is reported
+    /// only when a recipe needs a grant.
     pub folder: Result<PathBuf>,
     /// Whether `--trust` was passed, which allows and records whatever the recipe asks for.
+    // RENAME: allows_new_grants
     pub allows_new: bool,
 }
 
@@ -44,41 +48,41 @@ impl Trust {
 
     /// Fails if a path leads outside the project and has not been granted. Symlinks are followed.
     pub fn allow_location(&self, path: &Path) -> Result<()> {
-        let real = resolve_path(path);
-        if real.starts_with(&self.project) {
+        let resolved_path = resolve_path(path);
+        if resolved_path.starts_with(&self.project) {
             return Ok(());
         }
-        self.require_path_grant(&real, "is outside the recipe's project")
+        self.require_path_grant(&resolved_path, "is outside the recipe's project")
     }
 
-    /// Fails if a file has not been granted and is outside the project or may hold credentials.
-    /// Credentials belong to the user even when they are inside the project.
+    /// Requires a grant for a file that is outside the project. A file that may contain credentials
+    /// needs a grant even inside the project.
     pub fn allow_file(&self, path: &Path) -> Result<()> {
-        let real = resolve_path(path);
-        let Ok(relative) = real.strip_prefix(&self.project) else {
-            return self.allow_location(&real);
+        let resolved_path = resolve_path(path);
+        let Ok(relative) = resolved_path.strip_prefix(&self.project) else {
+            return self.allow_location(&resolved_path);
         };
         // If the file is unreadable, the code that goes on to read it reports that.
-        let is_credential = real.is_file()
-            && files::is_credential_file(&real)
+        let is_credential = resolved_path.is_file()
+            && files::is_credential_file(&resolved_path)
                 .ok_or_log("check a file for credentials")
                 .unwrap_or(false);
         if is_credential || relative.ancestors().any(files::is_private_folder) {
-            return self.require_path_grant(&real, "may hold credentials");
+            return self.require_path_grant(&resolved_path, "may hold credentials");
         }
         Ok(())
     }
 
-    fn require_path_grant(&self, real: &Path, reason: &str) -> Result<()> {
+    fn require_path_grant(&self, resolved_path: &Path, reason: &str) -> Result<()> {
         let fix = "if the recipe may use it, pass `--trust` once";
         self.require_grant(
-            &format!("path {}", real.display()),
-            format!("{} {reason}", real.display()),
+            &format!("path {}", resolved_path.display()),
+            format!("{} {reason}", resolved_path.display()),
             fix,
         )
     }
 
-    /// Fails unless the recipe has been granted `name`, which another image in Docker already has.
+    /// Requires a grant to reuse `name`, which already belongs to another image in Docker.
     pub fn allow_image_name(&self, name: &str) -> Result<()> {
         let message = format!(
             "the recipe's image would take the name {name}, which belongs to another image"
@@ -91,16 +95,20 @@ impl Trust {
     /// Fails with `message` unless `resource` has been granted. Each grant is an empty file in the
     /// cache, whose name is a hash of the recipe's path and the resource.
     fn require_grant(&self, resource: &str, message: String, fix: &str) -> Result<()> {
-        let name = Sha256::of(format!("{}\0{resource}", self.recipe.display()));
+        let grant_name = Sha256::of(format!("{}\0{resource}", self.recipe.display()));
         if let Some(grants) = &self.grants {
-            let grant = grants.folder.clone()?.join(name.to_string());
-            let is_granted = grant.exists();
-            tracing::debug!(resource, is_granted, "looked up the trust grant {name}");
+            let grant_file = grants.folder.clone()?.join(grant_name.to_string());
+            let is_granted = grant_file.exists();
+            tracing::debug!(
+                resource,
+                is_granted,
+                "looked up the trust grant {grant_name}"
+            );
             if is_granted {
                 return Ok(());
             }
             if grants.allows_new {
-                return files::write_atomically(&grant, &[]);
+                return files::write_atomically(&grant_file, &[]);
             }
         }
         let mut error = Error::input(message, fix);
@@ -112,18 +120,18 @@ impl Trust {
 /// Returns the absolute path with symlinks resolved. Unlike `canonicalize`, this also works for a
 /// file that does not exist yet.
 fn resolve_path(path: &Path) -> PathBuf {
-    let mut real = Path::new(".")
+    let mut resolved_path = Path::new(".")
         .canonicalize()
         .ok_or_log("resolve the current folder")
         .unwrap_or_default();
     for component in path.components() {
         match component {
             Component::ParentDir => {
-                real.pop();
+                resolved_path.pop();
             }
-            _ => real.push(component),
+            _ => resolved_path.push(component),
         }
-        real = real.canonicalize().unwrap_or(real);
+        resolved_path = resolved_path.canonicalize().unwrap_or(resolved_path);
     }
-    real
+    resolved_path
 }

@@ -1,5 +1,8 @@
-//! Holds a recipe that has been loaded from its files but not yet evaluated. Evaluation is a
-//! separate step because it also depends on the Python project and on the base image.
+//! Defines a recipe (an image's YAML description) that has been loaded but not yet evaluated.
+//!
+//! Evaluation adds the dependencies of the Python project under `python.project` and the defaults
+//! from the base image, and then parses the YAML. A matrix makes one recipe describe several
+//! images, which are its entries.
 
 use super::yaml::node::Node;
 use super::{
@@ -11,16 +14,19 @@ use crate::model::{ImageRef, Result};
 /// A recipe's file, or one entry of its matrix, merged with the files that it extends and includes.
 pub struct UnevaluatedRecipe {
     pub(super) tree: Node,
+    /// The image's name if the recipe has no `name` key.
     pub(super) default_name: ImageName,
     pub(super) trust: Trust,
     pub entry: Option<MatrixEntry>,
 }
 
-/// The inputs that a recipe was evaluated with. The lock records them, so that the recipe is
-/// evaluated in the same way again.
+/// The inputs that a recipe was evaluated with. The lock file records these inputs, so that later
+/// runs get the same result.
 #[derive(Clone, Debug, Default)]
 pub struct EvaluationInputs {
-    /// The version of the project reader, or `None` if the recipe has no `python.project`.
+    /// The version of the rules for reading `python.project`, or `None` if the recipe lacks that
+    /// key.
+    // RENAME: project_reader
     pub project: Option<ProjectReader>,
     pub base: BaseDefaults,
 }
@@ -55,6 +61,7 @@ impl UnevaluatedRecipe {
 
     /// Returns the base image and the architecture, if the recipe names an image and both keys are
     /// valid. Evaluation reports invalid ones.
+    // RENAME: base_image_and_arch
     pub fn base(&self) -> Option<(ImageRef, Arch)> {
         let Base::Image(image) = parse::parse_base(self.tree.get("base")?).ok()? else {
             return None;

@@ -1,5 +1,6 @@
-//! Defines values that end up in a Dockerfile, a shell command or a URL. Each is validated once,
-//! when it is parsed.
+//! Defines image names, apt packages and installer locations, as written in a recipe (an image's
+//! YAML description). They end up in Dockerfiles, shell commands and URLs, so parsing validates
+//! them.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -29,12 +30,14 @@ impl ImageName {
                 .to_owned();
         }
         let stem = stem.to_string_lossy();
+        // A `:` in the file name would be read as the start of a tag.
         if !stem.contains(':')
             && let Ok(name) = stem.parse()
         {
             return name;
         }
 
+        // `My App` becomes `my-app`. If no valid name remains, a hash of the stem is used.
         let words: Vec<_> = stem
             .split(|c: char| !c.is_ascii_alphanumeric())
             .filter(|word| !word.is_empty())
@@ -58,12 +61,12 @@ impl FromStr for ImageName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let unchecked = ImageRef::new_unchecked(text);
-        let full = format!(
+        let name_with_tag = format!(
             "{}:{}",
             unchecked.repository().to_lowercase(),
             unchecked.tag()
         );
-        match full.parse() {
+        match name_with_tag.parse() {
             Ok(reference) if unchecked.digest().is_none() => Ok(Self(reference)),
             _ => Err(format!("`{text}` is not an image name")),
         }
@@ -105,7 +108,7 @@ impl fmt::Display for AptPackage {
     }
 }
 
-/// The location of an installer or an archive that a recipe names with `file`.
+/// The value of `cuda.file` or `cudnn.file`, which locates an installer or an archive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileLocation {
     Url(RedactedUrl),

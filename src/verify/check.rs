@@ -1,4 +1,8 @@
-//! Defines the result of one check, and helpers that read a probe's output.
+//! Defines the result of one check of an image, and helpers that read a probe's output.
+//!
+//! A probe is a small test program that runs in a container of the image. It prints lines such as
+//! `result: …` and `loaded: PATH`. The recipe is the YAML description that the image was built
+//! from.
 
 use serde::{Serialize, Serializer};
 use serde_json::json;
@@ -25,6 +29,7 @@ pub struct Check {
     pub loaded_libraries: Vec<String>,
     /// Output that is shown to the user in full, such as the device query's listing.
     pub listing: Option<String>,
+    /// The error, warning or note to show to the user, with its suggested fix.
     pub finding: Option<Finding>,
 }
 
@@ -44,31 +49,31 @@ impl Check {
         Self::new(name, CheckStatus::Passed, summary.into())
     }
 
-    pub fn not_tested(name: &str, why: impl Into<String>) -> Self {
-        Self::new(name, CheckStatus::NotTested, why.into())
+    pub fn not_tested(name: &str, reason: impl Into<String>) -> Self {
+        Self::new(name, CheckStatus::NotTested, reason.into())
     }
 
-    /// Creates a `not-tested` result. `done` says what could be checked without a GPU.
-    pub fn without_gpu(name: &str, done: &str) -> Self {
-        Self::not_tested(name, format!("no GPU; {done}"))
+    /// Creates a `not-tested` result. `partial_result` is a phrase such as "trtexec is installed".
+    pub fn without_gpu(name: &str, partial_result: &str) -> Self {
+        Self::not_tested(name, format!("no GPU; {partial_result}"))
     }
 
-    pub fn failed(name: &str, cause: Cause, what: &str, fix: &str) -> Self {
+    pub fn failed(name: &str, cause: Cause, summary: &str, fix: &str) -> Self {
         let finding =
-            Finding::error(cause, format!("the check `{name}` failed: {what}")).with_fix(fix);
+            Finding::error(cause, format!("the check `{name}` failed: {summary}")).with_fix(fix);
         Self {
             finding: Some(finding),
-            ..Self::new(name, CheckStatus::Failed, what.into())
+            ..Self::new(name, CheckStatus::Failed, summary.into())
         }
     }
 
     /// Creates a failure for a component that the recipe asks for and the image lacks.
-    pub fn missing_from_image(name: &str, cause: Cause, what: &str) -> Self {
+    pub fn missing_from_image(name: &str, cause: Cause, component: &str) -> Self {
         let fix = "look for a step or an `env` entry that removes or hides it, and build again";
         Self::failed(
             name,
             cause,
-            &format!("the recipe asks for {what}, but the image lacks it"),
+            &format!("the recipe asks for {component}, but the image lacks it"),
             fix,
         )
     }
@@ -86,7 +91,7 @@ impl Check {
         let is_cuda_library = |path: &&str| {
             CUDA_LIBRARIES
                 .iter()
-                .any(|start| file_name(path).starts_with(start))
+                .any(|prefix| file_name(path).starts_with(prefix))
         };
         self.loaded_libraries = labelled_values(output, "loaded")
             .filter(is_cuda_library)

@@ -1,5 +1,6 @@
-//! Checks the programs that an image copied from its build stages: their shared libraries must be
-//! present, and their GPU code must run on the target GPUs.
+//! Checks the programs that an image copied from its build stages, as in a multi-stage Docker
+//! build. Their shared libraries must be present. Their GPU code must run on the target GPUs, which
+//! are listed in the image's recipe (its YAML description).
 
 use super::check::{Check, file_name, labelled_values};
 use super::fatbin;
@@ -9,7 +10,7 @@ use crate::model::facts::Sm;
 use crate::model::{Cause, Result, join_words, pluralize};
 use crate::plan::COPIED_PROGRAMS_FILE;
 
-const NAME: &str = "copied";
+const CHECK_NAME: &str = "copied";
 const MAX_LISTED_LIBRARIES: usize = 4;
 
 /// Runs the `copied` check, or returns `None` if the image has no copied programs.
@@ -30,15 +31,16 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
         ))
         .await?;
     if !execution.succeeded() {
-        return Ok(Some(runner.failure(NAME, &execution)));
+        return Ok(Some(runner.failure(CHECK_NAME, &execution)));
     }
-    if let Some(failure) = missing_libraries(&execution.output) {
+    if let Some(failure) = missing_library_failure(&execution.output) {
         return Ok(Some(failure));
     }
 
     let targets = target_gpus(runner);
-    let mut with_gpu_code = 0;
+    let mut gpu_program_count = 0;
     if !targets.is_empty() {
+        // The script prints `kernels: PATH` for each program that contains GPU code.
         for path in labelled_values(&execution.output, "kernels") {
             let file = runner
                 .sandbox
@@ -50,38 +52,46 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
             if archs.is_empty() {
                 continue;
             }
-            with_gpu_code += 1;
+            gpu_program_count += 1;
 
             let unsupported = targets
                 .iter()
                 .find(|(_, sm)| !archs.iter().any(|arch| arch.runs_on(*sm)));
             if let Some((gpu, _)) = unsupported {
-                let what = format!(
+                let summary = format!(
                     "{} has code for {}, and none for {gpu}",
                     file_name(path),
                     join_words(&archs, "and")
                 );
                 let fix = "compile it for $CUDAARCHS, which follows the recipe's `targets`";
-                return Ok(Some(Check::failed(NAME, Cause::NoKernelImage, &what, fix)));
+                return Ok(Some(Check::failed(
+                    CHECK_NAME,
+                    Cause::NoKernelImage,
+                    &summary,
+                    fix,
+                )));
             }
         }
     }
 
-    let count = labelled_values(&execution.output, "program").count();
-    if count == 0 {
+    let program_count = labelled_values(&execution.output, "program").count();
+    if program_count == 0 {
         // Later steps have moved or deleted all the programs.
         return Ok(None);
     }
-    let mut summary = format!("found the libraries of {}", pluralize(count, "program"));
-    if with_gpu_code > 0 {
+    let mut summary = format!(
+        "found the libraries of {}",
+        pluralize(program_count, "program")
+    );
+    if gpu_program_count > 0 {
         let gpus = join_words(targets.iter().map(|(name, _)| name), "and");
-        summary += &format!("; code for {gpus} is in {with_gpu_code} of them");
+        summary += &format!("; code for {gpus} is in {gpu_program_count} of them");
     }
-    Ok(Some(Check::passed(NAME, summary)))
+    Ok(Some(Check::passed(CHECK_NAME, summary)))
 }
 
 /// Returns a failure if the output of `probes/programs.sh` reports a missing library.
-fn missing_libraries(output: &str) -> Option<Check> {
+fn missing_library_failure(output: &str) -> Option<Check> {
     let missing: Vec<_> = labelled_values(output, "lacks")
         .take(MAX_LISTED_LIBRARIES)
         .collect();
@@ -93,10 +103,10 @@ fn missing_libraries(output: &str) -> Option<Check> {
     } else {
         Cause::CheckFailed
     };
-    let what = format!("{}, which the image lacks", join_words(missing, "and"));
+    let summary = format!("{}, which the image lacks", join_words(missing, "and"));
     let fix = "add its package under `apt`, copy it too, or link it statically; \
                CUDA's libraries come with `profile: runtime`";
-    Some(Check::failed(NAME, cause, &what, fix))
+    Some(Check::failed(CHECK_NAME, cause, &summary, fix))
 }
 
 /// Returns the name and capability of the recipe's targets, or else those of the attached GPUs.

@@ -1,4 +1,8 @@
-//! Works out why a check failed from its output, and merges failures that have the same cause.
+//! Works out from a command's output why a check of an image failed, and merges failures that have
+//! the same cause.
+//!
+//! A probe is a small test program that runs in a container of the image. A finding is a message
+//! for the user, with a cause and a suggested fix.
 
 use super::check::{Check, labelled_values, last_line};
 use super::inventory::ContainerGpu;
@@ -34,14 +38,20 @@ pub fn merged_findings(checks: &[Check]) -> Vec<Finding> {
     findings
 }
 
-fn is_same_failure(a: &Finding, b: &Finding) -> bool {
+fn is_same_failure(left: &Finding, right: &Finding) -> bool {
     // Failures with no known cause may have nothing in common.
-    let is_known = a.cause != Cause::CheckFailed;
-    is_known && a.is_error() && b.is_error() && a.cause == b.cause && a.fix == b.fix
+    let has_known_cause = left.cause != Cause::CheckFailed;
+    has_known_cause
+        && left.is_error()
+        && right.is_error()
+        && left.cause == right.cause
+        && left.fix == right.fix
 }
 
 /// Builds the failed check `name` from the output of its command.
 pub fn failure(name: &str, execution: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
+    // Probes list their libraries and GPU architectures. Those lines help to find the cause, but
+    // are not shown.
     let is_metadata = |line: &str| line.starts_with("loaded: ") || line.starts_with("kernels: ");
     let output = execution
         .output
@@ -103,7 +113,7 @@ mod tests {
     }
 
     #[test]
-    fn the_cause_follows_from_the_error() {
+    fn each_error_text_maps_to_its_cause() {
         for (output, expected) in [
             (
                 "error: CUDA error 34 from cudaGetDeviceCount",
@@ -185,7 +195,7 @@ mod tests {
     }
 
     #[test]
-    fn one_cause_is_reported_once() {
+    fn failures_with_the_same_known_cause_are_merged() {
         let check = |name, output: &str| {
             failure(
                 name,
@@ -220,7 +230,7 @@ mod tests {
     }
 
     #[test]
-    fn the_summary_is_the_line_that_says_why() {
+    fn the_summary_quotes_the_error_line_or_the_exit_status() {
         for (status, output, expected) in [
             (
                 1,

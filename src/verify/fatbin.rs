@@ -10,17 +10,18 @@ use regex::bytes::Regex;
 
 use crate::model::facts::{CodeArch, Sm};
 
-const MAGIC: &str = r"(?-u)\x50\xed\x55\xba\x01\x00\x10\x00";
-const HEADER_BYTES: usize = 16;
+/// The first 8 bytes of a fat binary. `(?-u)` makes the regex match raw bytes.
+const MAGIC_PATTERN: &str = r"(?-u)\x50\xed\x55\xba\x01\x00\x10\x00";
+const FATBIN_HEADER_BYTES: usize = 16;
 /// The field of a fat binary's header that holds the size of all its entries.
-const ENTRIES_SIZE: Range<usize> = 8..16;
+const ENTRIES_SIZE_FIELD: Range<usize> = 8..16;
 
 // The fields of an entry's header.
-const KIND: Range<usize> = 0..2;
-const HEADER_SIZE: Range<usize> = 4..8;
-const PAYLOAD_SIZE: Range<usize> = 8..16;
-const SM: Range<usize> = 28..32;
-const FLAGS: Range<usize> = 40..44;
+const KIND_FIELD: Range<usize> = 0..2;
+const HEADER_SIZE_FIELD: Range<usize> = 4..8;
+const PAYLOAD_SIZE_FIELD: Range<usize> = 8..16;
+const SM_FIELD: Range<usize> = 28..32;
+const FLAGS_FIELD: Range<usize> = 40..44;
 
 const KIND_PTX: u64 = 1;
 const KIND_CUBIN: u64 = 2;
@@ -31,40 +32,42 @@ const FAMILY_SPECIFIC: u64 = 1 << 21;
 
 /// Returns the architectures of all the fat binaries in a file, sorted and without duplicates.
 pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
-    let magic = Regex::new(MAGIC).expect("a literal pattern");
+    let magic = Regex::new(MAGIC_PATTERN).expect("a literal pattern");
     let mut archs = BTreeSet::new();
     for start in magic.find_iter(file) {
         let mut entries = entries_of(&file[start.start()..]).unwrap_or_default();
-        while let Some(kind) = read_field(entries, KIND)
-            && let Some(header_size @ 32..) = read_field(entries, HEADER_SIZE)
-            && let Some(payload_size) = read_field(entries, PAYLOAD_SIZE)
-            && let Some(sm @ 10..1000) = read_field(entries, SM)
+        // The magic bytes can occur by chance, so an implausible size or architecture ends the
+        // scan.
+        while let Some(kind) = read_field(entries, KIND_FIELD)
+            && let Some(header_size @ 32..) = read_field(entries, HEADER_SIZE_FIELD)
+            && let Some(payload_size) = read_field(entries, PAYLOAD_SIZE_FIELD)
+            && let Some(sm @ 10..1000) = read_field(entries, SM_FIELD)
         {
             if kind == KIND_PTX || kind == KIND_CUBIN {
-                let suffix = suffix_of(entries, header_size);
+                let suffix = architecture_suffix(entries, header_size);
                 archs.insert(CodeArch {
                     sm: Sm(sm as u16),
                     suffix,
                     ptx: kind == KIND_PTX,
                 });
             }
-            let next = header_size.saturating_add(payload_size) as usize;
-            entries = entries.get(next..).unwrap_or_default();
+            let next_entry_offset = header_size.saturating_add(payload_size) as usize;
+            entries = entries.get(next_entry_offset..).unwrap_or_default();
         }
     }
     archs.into_iter().collect()
 }
 
 fn entries_of(fatbin: &[u8]) -> Option<&[u8]> {
-    let size = read_field(fatbin, ENTRIES_SIZE)?;
-    fatbin.get(HEADER_BYTES..)?.get(..size as usize)
+    let size = read_field(fatbin, ENTRIES_SIZE_FIELD)?;
+    fatbin.get(FATBIN_HEADER_BYTES..)?.get(..size as usize)
 }
 
-fn suffix_of(entry: &[u8], header_size: u64) -> Option<char> {
-    if header_size < FLAGS.end as u64 {
+fn architecture_suffix(entry: &[u8], header_size: u64) -> Option<char> {
+    if header_size < FLAGS_FIELD.end as u64 {
         return None;
     }
-    let flags = read_field(entry, FLAGS)?;
+    let flags = read_field(entry, FLAGS_FIELD)?;
     if flags & ARCH_SPECIFIC != 0 {
         Some('a')
     } else if flags & FAMILY_SPECIFIC != 0 {
@@ -89,7 +92,7 @@ mod tests {
     use crate::model::join_words;
 
     #[test]
-    fn ptx_for_one_architecture_runs_on_no_later_gpu() {
+    fn architecture_specific_ptx_does_not_run_on_later_gpus() {
         let entry = [1 | 48 << 32, 0, 0, 90 << 32, 0, 1 << 20]
             .map(u64::to_le_bytes)
             .concat();
@@ -108,7 +111,7 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::tests::seeded(256))]
         #[test]
-        fn a_damaged_fat_binary_gives_no_more_than_it_holds(
+        fn a_damaged_fat_binary_yields_no_extra_architectures(
             position in 0..120_usize,
             byte: u8,
             length in 0..=120_usize,

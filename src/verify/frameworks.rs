@@ -1,4 +1,5 @@
-//! Checks the Python frameworks by running `probes/frameworks.py`.
+//! Checks that an image's Python frameworks, such as torch and jax, can compute. The test program
+//! is `probes/frameworks.py`, which runs in a container of the image.
 
 use std::time::Duration;
 
@@ -49,6 +50,8 @@ pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Che
     if check.status == CheckStatus::Failed {
         return Ok(check);
     }
+    // The program prints `shadowed: A in place of B` if it loaded another copy of a library instead
+    // of the framework's own copy.
     check.finding = labelled_values(&execution.output, "shadowed")
         .next()
         .map(|library| {

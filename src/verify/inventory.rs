@@ -1,5 +1,8 @@
 //! Lists the CUDA components of an image and the GPUs that its container sees, by parsing the
 //! output of `probes/inventory.sh`.
+//!
+//! The sandbox is the temporary container in which an image is checked. A toolkit is one CUDA
+//! installation, and an image may have several.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -25,6 +28,7 @@ pub struct Inventory {
     /// The path of the toolkit's stub `libcuda.so`, which replaces the driver at link time.
     pub driver_stub: Option<String>,
     pub tools: BTreeSet<Tool>,
+    /// The path of the Python interpreter.
     pub python: Option<String>,
     pub frameworks: BTreeSet<Framework>,
     /// The GPUs that nvidia-smi lists. The list is empty if nvidia-smi does not work.
@@ -32,7 +36,7 @@ pub struct Inventory {
     /// The number of `/dev/nvidiaN` devices.
     pub device_nodes: usize,
     /// The libraries that the dynamic loader finds by name.
-    loadable: Vec<SharedLibrary>,
+    loader_libraries: Vec<SharedLibrary>,
 }
 
 /// A CUDA toolkit or runtime in the image.
@@ -40,6 +44,7 @@ pub struct Inventory {
 pub struct InstalledToolkit {
     pub is_default: bool,
     pub version: Option<CudaVersion>,
+    /// The path of nvcc, or `None` for a runtime without a compiler.
     pub nvcc: Option<String>,
     libraries: Vec<SharedLibrary>,
 }
@@ -59,6 +64,7 @@ pub struct ContainerGpu {
     pub driver: String,
     pub sm: Option<Sm>,
     /// Whether the GPU's compute mode allows only one process at a time.
+    // RENAME: is_in_exclusive_mode
     pub is_exclusive: bool,
 }
 
@@ -87,6 +93,7 @@ impl Inventory {
         let execution = sandbox
             .run(Exec::script(&script, &[]).args(frameworks))
             .await?;
+        // The script prints `end` last, so any other line means that it was cut short.
         if execution.output.lines().last() != Some("end") {
             let fix =
                 "see whether `nvcc --version`, `python3` or `nvidia-smi` hangs in `cudabox shell`";
@@ -102,15 +109,18 @@ impl Inventory {
         let mut inventory = Self::default();
         let mut candidates = Vec::new();
         let mut os_release = String::new();
-        let mut env_version = None;
+        let mut version_from_env = None;
 
         for line in text.lines() {
             match line.split('\t').collect::<Vec<_>>()[..] {
-                ["env", "CUDA_VERSION", value] => env_version = CudaVersion::parse_prefix(value),
+                ["env", "CUDA_VERSION", value] => {
+                    version_from_env = CudaVersion::parse_prefix(value)
+                }
                 ["env", "LD_LIBRARY_PATH", value] => inventory.library_path = value.into(),
                 ["env", "NVCC_FLAGS", value] => inventory.nvcc_flags = value.into(),
                 ["os", line] => os_release += &format!("{line}\n"),
                 ["nvcc-on-path"] => inventory.nvcc_on_path = true,
+                // The last field is `nvcc VERSION`, or is empty if the toolkit has no nvcc.
                 ["toolkit", root, nvcc] => {
                     let release = nvcc.strip_prefix("nvcc ");
                     let version_in_path =
@@ -132,7 +142,7 @@ impl Inventory {
                         });
                     }
                 }
-                ["loadable", _, name] => inventory.loadable.push(SharedLibrary {
+                ["loadable", _, name] => inventory.loader_libraries.push(SharedLibrary {
                     name: name.into(),
                     folder: None,
                 }),
@@ -148,26 +158,27 @@ impl Inventory {
             }
         }
         inventory.os = Distro::of_os_release(&os_release);
-        inventory.add_toolkits(candidates, env_version);
+        inventory.add_toolkits(candidates, version_from_env);
         inventory
     }
 
     /// Adds one toolkit for each release, and skips those that are only an empty directory.
     ///
-    /// `env_version` is the value of the image's `CUDA_VERSION`.
+    /// `version_from_env` is the value of the image's `CUDA_VERSION`.
     fn add_toolkits(
         &mut self,
         mut candidates: Vec<InstalledToolkit>,
-        env_version: Option<CudaVersion>,
+        version_from_env: Option<CudaVersion>,
     ) {
         candidates
             .retain(|toolkit| toolkit.nvcc.is_some() || self.library("cudart", toolkit).is_some());
-        if candidates.is_empty() && !self.loadable.is_empty() {
+        // Libraries in system directories count as a toolkit that has no folder of its own.
+        if candidates.is_empty() && !self.loader_libraries.is_empty() {
             candidates.push(InstalledToolkit::default());
         }
         for mut toolkit in candidates {
             let runtime_version = || {
-                let names = toolkit.libraries.iter().chain(&self.loadable);
+                let names = toolkit.libraries.iter().chain(&self.loader_libraries);
                 names
                     .filter_map(|library| {
                         CudaVersion::parse_prefix(library.name.strip_prefix("libcudart.so.")?)
@@ -177,7 +188,7 @@ impl Inventory {
             let version = toolkit
                 .version
                 .clone()
-                .or_else(|| env_version.clone())
+                .or_else(|| version_from_env.clone())
                 .or_else(runtime_version);
             toolkit.version = version.map(|version| version.series());
             toolkit.is_default = self.toolkits.is_empty();
@@ -202,7 +213,7 @@ impl Inventory {
             _ => None,
         };
         let prefix = format!("lib{stem}.so.");
-        let best_of = |libraries: &[SharedLibrary]| {
+        let best_match = |libraries: &[SharedLibrary]| {
             let ranked = libraries.iter().filter_map(|library| {
                 let version = leading_numbers(library.name.strip_prefix(&prefix)?);
                 let major = *version.first()?;
@@ -217,8 +228,8 @@ impl Inventory {
                 .map(|(_, library)| library.clone())
         };
 
-        let from_loader = best_of(&self.loadable);
-        let from_toolkit = best_of(&toolkit.libraries);
+        let from_loader = best_match(&self.loader_libraries);
+        let from_toolkit = best_match(&toolkit.libraries);
         if toolkit.is_default {
             from_loader.or(from_toolkit)
         } else {
@@ -312,7 +323,7 @@ mod tests {
     }
 
     #[test]
-    fn a_runtime_without_a_toolkit_folder_is_known_by_its_library() {
+    fn the_version_comes_from_libcudart_if_there_is_no_toolkit_folder() {
         let inventory =
             inventory("loadable|/lib|libcudart.so.11.0\nloadable|/lib|libcudart.so.11.8.89");
         assert_eq!(inventory.toolkits[0].version, "11.8".parse().ok());
@@ -338,7 +349,7 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::tests::seeded(256))]
         #[test]
-        fn any_report_gives_one_default_and_distinct_names(
+        fn any_script_output_yields_one_default_toolkit_and_unique_check_names(
             lines in proptest::collection::vec(
                 "(toolkit\\|/cuda(-1[12]\\.[0-2])?\\|(nvcc (1[12]\\.[0-2])?)?|(library|loadable)\\|/l\\|libcudart\\.so\\.[0-2.]{0,5}|.{0,9})",
                 0..9,

@@ -1,8 +1,11 @@
 //! Verifies an image: finds its CUDA components, and makes each of them compute something.
 //!
-//! A component is checked if it is found in the image or if the image's recipe asks for it. All
-//! checks run in one sandbox container. A check passes only if it ran to its end. Without a GPU, a
-//! check does what it can and is reported as `not-tested`.
+//! A component is checked if it is found in the image, or if the image's recipe (the YAML
+//! description it was built from) asks for it. Most checks run a probe, which is a small test
+//! program. All checks share one temporary container, the sandbox.
+//!
+//! A check passes only if it ran to its end. Without a GPU, a check does what it can and is
+//! reported as `not-tested`.
 
 mod check;
 mod copied_programs;
@@ -76,15 +79,15 @@ pub async fn verify(
     context.store.mark_image_used(&image.to_string());
 
     tracing::debug!(%image, "starting the verification container");
-    let (sandbox, gpu) = match engine
+    let (sandbox, attach_result) = match engine
         .attach_gpus(image, method, &GpuSelection::All)
         .await?
     {
         Ok((sandbox, attachment)) => (sandbox, Ok(attachment.method)),
         Err(no_gpu) => (engine.sandbox(image, None).await?, Err(no_gpu)),
     };
-    let runner = ProbeRunner::new(sandbox, &context.terminal, gpu.is_ok()).await?;
-    if let Ok(method) = gpu {
+    let runner = ProbeRunner::new(sandbox, &context.terminal, attach_result.is_ok()).await?;
+    if let Ok(method) = attach_result {
         context.terminal.status(
             "Attached",
             format!("{} through {method}", runner.inventory.describe_gpus()),
@@ -93,6 +96,7 @@ pub async fn verify(
 
     // Building the compiler image draws its own progress bars, so it comes before the spinner.
     let mut precompiled = Vec::new();
+    // A toolkit without nvcc gets its probes compiled in another image.
     for toolkit in &runner.inventory.toolkits {
         precompiled.push(nvcc::precompile(&runner, toolkit, engine, &compiler_image).await?);
     }
@@ -106,12 +110,13 @@ pub async fn verify(
     Ok(VerificationReport {
         checks,
         gpus: runner.inventory.gpus,
-        no_gpu_reason: gpu.err(),
+        no_gpu_reason: attach_result.err(),
         no_probes_reason,
     })
 }
 
-/// Runs the checks. `precompiled` has one item for each toolkit of the inventory.
+/// Runs the checks. `precompiled` has one item for each toolkit in the image. An item is `None`
+/// unless that toolkit needed its probes compiled in another image.
 async fn run_checks(
     runner: &ProbeRunner<'_>,
     precompiled: Vec<Option<ProbesOrReason>>,

@@ -1,4 +1,8 @@
-//! Compiles the probes, with the image's own nvcc or else in a separate compiler image.
+//! Compiles the probes, the small CUDA programs that test an image. An image without nvcc gets them
+//! compiled in a separate compiler image.
+//!
+//! The sandbox is the temporary container in which the checks run. The recipe is the YAML
+//! description that the image was built from.
 
 use std::collections::BTreeSet;
 
@@ -18,25 +22,26 @@ pub type ProbesOrReason = Result<ProbeBinaries, String>;
 
 /// The paths in the sandbox of one toolkit's builds of `probes/probe.cu`.
 pub struct ProbeBinaries {
-    pub plain: String,
+    /// The build without debug information.
+    pub normal: String,
     /// The build with `-g -G`, which is made only if cuda-gdb will be checked.
     pub debug: Option<String>,
 }
 
 impl ProbeBinaries {
     fn for_toolkit(runner: &ProbeRunner, toolkit: &InstalledToolkit) -> Self {
-        let plain = format!("{WORK_DIR}/{}", toolkit.check_name("probe"));
+        let normal = format!("{WORK_DIR}/{}", toolkit.check_name("probe"));
         let needs_debug =
             toolkit.is_default && runner.has_gpu && runner.tools().contains(&Tool::CudaGdb);
         Self {
-            debug: needs_debug.then(|| format!("{plain}-debug")),
-            plain,
+            debug: needs_debug.then(|| format!("{normal}-debug")),
+            normal,
         }
     }
 
     /// Returns the path of each binary, with the extra nvcc flags that build it.
     fn builds(&self) -> Vec<(&String, &'static [&'static str])> {
-        let mut builds: Vec<(_, &[&str])> = vec![(&self.plain, &[])];
+        let mut builds: Vec<(_, &[&str])> = vec![(&self.normal, &[])];
         if let Some(path) = &self.debug {
             builds.push((path, &["-g", "-G"]));
         }
@@ -54,7 +59,7 @@ async fn compile(
 ) -> Result<Option<ExecOutput>> {
     let mut arch_flags = Vec::new();
     // If the image's own flags choose architectures, the probes use them, like any other program.
-    if target.has_gpu && !names_architecture(&compiler.inventory.nvcc_flags) {
+    if target.has_gpu && !selects_architecture(&compiler.inventory.nvcc_flags) {
         let listing = compiler
             .sandbox
             .run(Exec::new([nvcc, "--list-gpu-arch"]))
@@ -89,7 +94,7 @@ async fn compile(
 }
 
 /// Returns whether nvcc flags choose a GPU architecture.
-fn names_architecture(flags: &str) -> bool {
+fn selects_architecture(flags: &str) -> bool {
     let options = ["-arch", "--gpu-architecture", "-gencode", "--generate-code"];
     flags.split([' ', '=']).any(|word| options.contains(&word))
 }
@@ -102,8 +107,11 @@ fn gencode_flags(gpus: &BTreeSet<Sm>, supported: &BTreeSet<Sm>) -> Vec<String> {
     let cubin = |Sm(sm): &Sm| format!("-gencode=arch=compute_{sm},code=sm_{sm}");
     let ptx = |Sm(sm): &Sm| format!("-gencode=arch=compute_{sm},code=compute_{sm}");
     if gpus.is_empty() {
-        let is_covered = |sm: Sm| supported.range(..sm).any(|older| older.cubin_runs_on(sm));
-        let cubins = supported.iter().filter(|sm| !is_covered(**sm)).map(cubin);
+        let runs_older_cubin = |sm: Sm| supported.range(..sm).any(|older| older.cubin_runs_on(sm));
+        let cubins = supported
+            .iter()
+            .filter(|sm| !runs_older_cubin(**sm))
+            .map(cubin);
         return cubins.chain(supported.last().map(ptx)).collect();
     }
 
@@ -139,6 +147,7 @@ pub async fn check(
         ));
     }
 
+    // Only an image that cudabox built promises to have nvcc on `PATH`.
     let must_be_on_path = runner.recipe.is_some() && toolkit.is_default;
     let check = match linked {
         Err(failure) => failure,
@@ -203,13 +212,14 @@ async fn link(
         .args(defines)
         .env("TMPDIR", WORK_DIR);
 
-    let includes = runner.sandbox.run(command.clone().args(["-M"])).await?;
-    if !includes.succeeded() {
-        return Ok(Err(runner.failure(&name, &includes)));
+    // `-M` lists the included headers without compiling.
+    let header_listing = runner.sandbox.run(command.clone().args(["-M"])).await?;
+    if !header_listing.succeeded() {
+        return Ok(Err(runner.failure(&name, &header_listing)));
     }
     let mut available = Vec::new();
     for (library, header, is_required) in libraries {
-        if includes
+        if header_listing
             .output
             .split_whitespace()
             .any(|path| file_name(path) == header)
@@ -281,22 +291,22 @@ async fn compile_in_other_image(
     engine: &Engine,
     compiler_image: &impl AsyncFn(&'static Distro, &CudaVersion) -> Result<ImageRef>,
 ) -> Result<Vec<(String, Vec<u8>)>> {
-    let error = |reason: &str| Error::refused(Cause::NotTested, reason, "");
+    let not_tested_error = |reason: &str| Error::refused(Cause::NotTested, reason, "");
     let os = runner
         .inventory
         .os
-        .ok_or_else(|| error("the image's system is not one that cudabox builds on"))?;
-    let cuda = toolkit
+        .ok_or_else(|| not_tested_error("the image's system is not one that cudabox builds on"))?;
+    let cuda_version = toolkit
         .version
         .as_ref()
-        .ok_or_else(|| error("the image's CUDA release is unknown"))?;
+        .ok_or_else(|| not_tested_error("the image's CUDA release is unknown"))?;
 
-    let reference = compiler_image(os, cuda).await?;
+    let reference = compiler_image(os, cuda_version).await?;
     tracing::debug!(image = %reference, "starting a container to compile the probes");
     let image = engine
         .inspect_image(&reference)
         .await?
-        .ok_or_else(|| error("the compiler image no longer exists"))?;
+        .ok_or_else(|| not_tested_error("the compiler image no longer exists"))?;
     let compiler = ProbeRunner::new(
         engine.sandbox(&image.id, None).await?,
         runner.terminal,
@@ -309,9 +319,9 @@ async fn compile_in_other_image(
         .toolkits
         .iter()
         .find_map(|toolkit| toolkit.nvcc.as_ref());
-    let nvcc = nvcc.ok_or_else(|| error("the compiler image has no nvcc either"))?;
+    let nvcc = nvcc.ok_or_else(|| not_tested_error("the compiler image has no nvcc either"))?;
     if let Some(execution) = compile(&compiler, nvcc, binaries, runner).await? {
-        return Err(error(
+        return Err(not_tested_error(
             &last_line(&execution.output).unwrap_or_else(|| "nvcc failed".into()),
         ));
     }
@@ -321,7 +331,7 @@ async fn compile_in_other_image(
         let bytes = compiler.sandbox.container.read_file(path).await?;
         files.push((
             path.clone(),
-            bytes.ok_or_else(|| error("nvcc wrote no output file"))?,
+            bytes.ok_or_else(|| not_tested_error("nvcc wrote no output file"))?,
         ));
     }
     Ok(files)
@@ -331,7 +341,7 @@ async fn compile_in_other_image(
 mod tests {
     use super::*;
 
-    fn code(gpus: &[u16], supported: &[u16]) -> String {
+    fn short_gencode_flags(gpus: &[u16], supported: &[u16]) -> String {
         let set = |numbers: &[u16]| numbers.iter().copied().map(Sm).collect();
         gencode_flags(&set(gpus), &set(supported))
             .join(" ")
@@ -339,28 +349,37 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_gets_a_cubin_unless_nvcc_predates_it() {
+    fn ptx_is_used_only_for_gpus_newer_than_nvcc() {
         let supported = [75, 80, 86, 90];
-        assert_eq!(code(&[90], &supported), "compute_90,code=sm_90");
-        assert_eq!(code(&[86, 89], &supported), "compute_86,code=sm_86");
-        assert_eq!(code(&[120], &supported), "compute_90,code=compute_90");
-        assert_eq!(code(&[70], &supported), "");
         assert_eq!(
-            code(&[], &supported),
+            short_gencode_flags(&[90], &supported),
+            "compute_90,code=sm_90"
+        );
+        assert_eq!(
+            short_gencode_flags(&[86, 89], &supported),
+            "compute_86,code=sm_86"
+        );
+        assert_eq!(
+            short_gencode_flags(&[120], &supported),
+            "compute_90,code=compute_90"
+        );
+        assert_eq!(short_gencode_flags(&[70], &supported), "");
+        assert_eq!(
+            short_gencode_flags(&[], &supported),
             "compute_75,code=sm_75 compute_80,code=sm_80 compute_90,code=sm_90 compute_90,code=compute_90"
         );
     }
 
     #[test]
-    fn the_images_own_choice_of_architecture_is_noticed() {
+    fn flags_that_select_an_architecture_are_detected() {
         for flags in [
             "-arch=sm_100",
             " -O2 -arch sm_100",
             "--generate-code=arch=compute_90,code=sm_90",
         ] {
-            assert!(names_architecture(flags), "{flags}");
+            assert!(selects_architecture(flags), "{flags}");
         }
-        assert!(!names_architecture(
+        assert!(!selects_architecture(
             "-ccbin /usr/bin/g++-12 -Xcompiler -march=native"
         ));
     }

@@ -1,4 +1,5 @@
-//! Runs the scripts under a recipe's `checks` key, rewritten so that no failure goes unnoticed.
+//! Runs the user's test scripts, which are under `checks` in the image's recipe (its YAML
+//! description). Each script is rewritten first, so that no failing command goes unnoticed.
 
 use std::sync::LazyLock;
 
@@ -17,12 +18,12 @@ use crate::recipe::CustomCheck;
 const LOG_FILTERS: [&str; 5] = ["tee", "tail", "cat", "sort", "wc"];
 
 pub(super) async fn check(runner: &ProbeRunner<'_>, recipe_check: &CustomCheck) -> Result<Check> {
-    let gpus = runner.gpu_count();
-    if gpus < recipe_check.gpus {
-        let available = if gpus == 0 {
+    let attached_gpu_count = runner.gpu_count();
+    if attached_gpu_count < recipe_check.gpus {
+        let available = if attached_gpu_count == 0 {
             "none is attached".into()
         } else {
-            format!("only {gpus} can be attached")
+            format!("only {attached_gpu_count} can be attached")
         };
         return Ok(Check::not_tested(
             &recipe_check.name,
@@ -50,23 +51,23 @@ pub(super) async fn check(runner: &ProbeRunner<'_>, recipe_check: &CustomCheck) 
 /// Rewrites a check's script for `sh -e`, so that no later command hides an earlier failure.
 pub fn strict_script(script: &str) -> String {
     let commands = split_commands(script);
-    let plain = join_with_guards(&commands, false);
+    let posix_script = join_with_failure_checks(&commands, false);
     if !commands.iter().any(CheckCommand::pipes_into_log_filters) {
-        return plain;
+        return posix_script;
     }
     // On Debian and Ubuntu, `sh` is dash, which has no `pipefail`.
-    let bash_script = shell_quote(&join_with_guards(&commands, true)).to_string();
+    let bash_script = shell_quote(&join_with_failure_checks(&commands, true)).to_string();
     shell!(
         "commands.sh",
         prefer_bash,
         bash_script = bash_script,
-        sh_script = plain
+        sh_script = posix_script
     )
     .text()
 }
 
 /// Joins the commands, and adds lines that make the shell stop at each failure.
-fn join_with_guards(commands: &[CheckCommand], has_pipefail: bool) -> String {
+fn join_with_failure_checks(commands: &[CheckCommand], has_pipefail: bool) -> String {
     let mut lines = Vec::new();
     for command in commands {
         let needs_pipefail = has_pipefail && command.pipes_into_log_filters();
@@ -74,8 +75,9 @@ fn join_with_guards(commands: &[CheckCommand], has_pipefail: bool) -> String {
             lines.push("set -o pipefail");
         }
         lines.push(&command.text);
-        // `sh -e` ignores a failure of `a && b` or `! a`, so a subshell repeats their status.
-        if command.is_standalone
+        // `sh -e` ignores a failure of `a && b` or `! a`. `(exit $?)` turns that status into the
+        // failure of a plain command, which stops the shell.
+        if command.allows_inserted_lines
             && (command.text.contains("&&") || command.text.trim_start().starts_with("! "))
         {
             lines.push("(exit $?)");
@@ -91,7 +93,7 @@ fn join_with_guards(commands: &[CheckCommand], has_pipefail: bool) -> String {
 struct CheckCommand {
     text: String,
     /// Whether other commands can be inserted before and after this one.
-    is_standalone: bool,
+    allows_inserted_lines: bool,
 }
 
 impl CheckCommand {
@@ -101,14 +103,16 @@ impl CheckCommand {
     /// killed by SIGPIPE.
     fn pipes_into_log_filters(&self) -> bool {
         let text = self.text.replace("||", "");
-        let readers: Vec<_> = text
+        let later_programs: Vec<_> = text
             .split('|')
             .skip(1)
             .map(|rest| rest.split_whitespace().next())
             .collect();
         let is_filter =
             |reader: &Option<&str>| reader.is_some_and(|name| LOG_FILTERS.contains(&name));
-        self.is_standalone && !readers.is_empty() && readers.iter().all(is_filter)
+        self.allows_inserted_lines
+            && !later_programs.is_empty()
+            && later_programs.iter().all(is_filter)
     }
 }
 
@@ -124,7 +128,7 @@ fn split_commands(script: &str) -> Vec<CheckCommand> {
         {
             text = format!("{text}\n{line}");
         }
-        let is_standalone = !is_compound_fragment(&text);
+        let allows_inserted_lines = !is_compound_fragment(&text);
 
         let delimiters: Vec<_> = HERE_DOCUMENT
             .captures_iter(&text)
@@ -140,7 +144,7 @@ fn split_commands(script: &str) -> Vec<CheckCommand> {
         }
         commands.push(CheckCommand {
             text,
-            is_standalone,
+            allows_inserted_lines,
         });
     }
     commands

@@ -1,4 +1,8 @@
-//! Runs probes in the sandbox container, and limits how many of them use the GPU at once.
+//! Runs probes, the small programs that test an image, and limits how many use the GPU at once.
+//!
+//! The sandbox is the temporary container in which they run. The inventory lists the CUDA
+//! components and GPUs found there. The recipe is the YAML description that the image was built
+//! from.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +20,7 @@ use crate::recipe::{Recipe, Tool};
 /// The directory in the sandbox for the probes' sources, binaries and temporary files.
 pub const WORK_DIR: &str = "/cudabox-checks";
 const RECIPE_PATH: &str = "/usr/share/cudabox/recipe.yaml";
-/// The limit is low because each process takes several hundred MB of GPU memory.
+/// The most probes that run at once. Each takes several hundred MB of GPU memory.
 const MAX_PARALLEL_PROBES: usize = 4;
 
 /// The file name and the source code of each probe.
@@ -31,12 +35,13 @@ pub const PROBE_SOURCES: [(&str, &str); 4] = [
 pub struct ProbeRunner<'a> {
     pub sandbox: Sandbox<'a>,
     pub inventory: Inventory,
-    /// The recipe that cudabox built the image from, if it did.
+    /// The image's recipe. It is `None` if cudabox did not build the image, or if parsing failed.
     pub recipe: Option<Recipe>,
     /// The reason why the image's recipe could not be parsed.
     pub recipe_error: Option<String>,
     pub has_gpu: bool,
     pub terminal: &'a Terminal,
+    /// One permit for each command that may run at the same time.
     gpu_slots: Semaphore,
 }
 
@@ -63,6 +68,7 @@ impl<'a> ProbeRunner<'a> {
             }
         }
 
+        // A GPU in exclusive compute mode accepts only one process at a time.
         let is_exclusive = inventory.gpus.iter().any(|gpu| gpu.is_exclusive);
         let gpu_slots = Semaphore::new(if is_exclusive { 1 } else { MAX_PARALLEL_PROBES });
         Ok(Self {
@@ -135,8 +141,9 @@ impl<'a> ProbeRunner<'a> {
             .collect()
     }
 
-    /// Returns the tools that the recipe asks for, and those found in the image that support its
-    /// GPUs.
+    /// Returns the debuggers, profilers and other tools to check. These are the tools in the recipe
+    /// and the tools found in the image. An unrequested nvprof is skipped if a GPU is too new for
+    /// it.
     pub fn tools(&self) -> BTreeSet<Tool> {
         let skip_nvprof = self.inventory.has_gpu_too_new_for_nvprof();
         let installed = self

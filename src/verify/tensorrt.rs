@@ -1,4 +1,5 @@
-//! Checks TensorRT by building an engine from a small ONNX model and running it.
+//! Checks an image's TensorRT by building a TensorRT engine from a small ONNX model and running it.
+//! The recipe is the YAML description that the image was built from.
 
 use super::check::Check;
 use super::runner::{ProbeRunner, WORK_DIR};
@@ -6,7 +7,7 @@ use crate::host::docker::{ContainerFile, Exec};
 use crate::model::shell::shell;
 use crate::model::{Cause, Result};
 
-const NAME: &str = "tensorrt";
+const CHECK_NAME: &str = "tensorrt";
 
 /// Runs the `tensorrt` check, or returns `None` if the recipe does not ask for TensorRT.
 pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
@@ -24,33 +25,34 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
         .succeeded()
     {
         return Ok(Some(Check::missing_from_image(
-            NAME,
+            CHECK_NAME,
             Cause::ToolUnavailable,
             "trtexec",
         )));
     }
     if !runner.has_gpu {
-        return Ok(Some(Check::without_gpu(NAME, "trtexec is installed")));
+        return Ok(Some(Check::without_gpu(CHECK_NAME, "trtexec is installed")));
     }
 
-    let path = format!("{WORK_DIR}/product.onnx");
+    let model_path = format!("{WORK_DIR}/product.onnx");
     runner
         .sandbox
         .container
-        .copy_in(&[ContainerFile::File(&path, &matmul_model())])
+        .copy_in(&[ContainerFile::File(&model_path, &matmul_model())])
         .await?;
     let execution = runner
         .run(Exec::new([
             "trtexec",
-            &format!("--onnx={path}"),
+            &format!("--onnx={model_path}"),
             "--duration=0",
         ]))
         .await?;
+    // trtexec prints `&&&& PASSED` at the end of a successful run.
     if !execution.succeeded() || !execution.output.contains("&&&& PASSED") {
-        return Ok(Some(runner.failure(NAME, &execution)));
+        return Ok(Some(runner.failure(CHECK_NAME, &execution)));
     }
     Ok(Some(Check::passed(
-        NAME,
+        CHECK_NAME,
         "trtexec built an engine that multiplies, and ran it",
     )))
 }
@@ -59,11 +61,17 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
 ///
 /// The field numbers are those of `onnx.proto`.
 fn matmul_model() -> Vec<u8> {
-    const FLOAT: u8 = 1;
+    const ONNX_FLOAT_TYPE: u8 = 1;
 
     let dimension = bytes_field(1, &[&integer_field(1, 32)]);
     let shape = bytes_field(2, &[&dimension, &dimension]);
-    let tensor_type = bytes_field(2, &[&bytes_field(1, &[&integer_field(1, FLOAT), &shape])]);
+    let tensor_type = bytes_field(
+        2,
+        &[&bytes_field(
+            1,
+            &[&integer_field(1, ONNX_FLOAT_TYPE), &shape],
+        )],
+    );
     let input = |name: &[u8]| bytes_field(11, &[&bytes_field(1, &[name]), &tensor_type]);
     let output = bytes_field(12, &[&bytes_field(1, &[b"c"]), &tensor_type]);
 
@@ -83,12 +91,13 @@ fn matmul_model() -> Vec<u8> {
 }
 
 /// Encodes a protobuf integer field whose value is below 128.
-fn integer_field(number: u8, value: u8) -> Vec<u8> {
-    vec![number << 3, value]
+fn integer_field(field_number: u8, value: u8) -> Vec<u8> {
+    vec![field_number << 3, value]
 }
 
 /// Encodes a protobuf string or message field that is shorter than 128 bytes.
-fn bytes_field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
+fn bytes_field(field_number: u8, parts: &[&[u8]]) -> Vec<u8> {
     let payload = parts.concat();
-    [vec![number << 3 | 2, payload.len() as u8], payload].concat()
+    // Wire type 2 means that a length and that many bytes follow.
+    [vec![field_number << 3 | 2, payload.len() as u8], payload].concat()
 }

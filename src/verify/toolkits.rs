@@ -1,4 +1,8 @@
 //! Checks one CUDA toolkit and the libraries that belong to it.
+//!
+//! A probe is a small test program that runs in a container of the image. The recipe is the YAML
+//! description that the image was built from. An image may have several toolkits, one of which is
+//! the default.
 
 use futures::future::try_join_all;
 
@@ -16,6 +20,7 @@ use crate::recipe::Recipe;
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 enum ToolkitProbe {
+    /// Runs a simple kernel.
     Hello,
     DeviceQuery,
     Cublas,
@@ -24,7 +29,7 @@ enum ToolkitProbe {
 }
 
 impl ToolkitProbe {
-    /// Returns the stem of the shared library that the probe opens.
+    /// Returns the library that the probe opens, such as `cublas` for `libcublas.so`.
     fn library(self) -> Option<&'static str> {
         match self {
             Self::Hello => Some("cudart"),
@@ -65,13 +70,13 @@ pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
 
     let mut failures = Vec::new();
     for (position, requested) in recipe.cuda.toolkits.iter().enumerate() {
-        let series = requested.version.version().map(|version| version.series());
+        let major_minor = requested.version.version().map(|version| version.series());
         let is_match = |toolkit: &InstalledToolkit| {
-            series.as_ref().is_none_or(|series| {
+            major_minor.as_ref().is_none_or(|major_minor| {
                 toolkit
                     .version
                     .as_ref()
-                    .is_some_and(|version| series.is_prefix_of(version))
+                    .is_some_and(|version| major_minor.is_prefix_of(version))
             })
         };
         if !runner.inventory.toolkits.iter().any(is_match) {
@@ -80,11 +85,11 @@ pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
             } else {
                 format!("cuda-{}", requested.version)
             };
-            let what = format!("CUDA {}", requested.version);
+            let component = format!("CUDA {}", requested.version);
             failures.push(Check::missing_from_image(
                 &name,
                 Cause::CudaLibraryMissing,
-                &what,
+                &component,
             ));
         }
     }
@@ -120,7 +125,9 @@ pub async fn check(
         }
     };
 
-    let applicable = if toolkit.is_default {
+    // The image's cuDNN and NCCL are built for its default toolkit, and the GPUs need listing only
+    // once.
+    let applicable_probes = if toolkit.is_default {
         &[
             ToolkitProbe::Hello,
             ToolkitProbe::DeviceQuery,
@@ -132,7 +139,7 @@ pub async fn check(
         &[ToolkitProbe::Hello, ToolkitProbe::Cublas]
     };
     let results = try_join_all(
-        applicable
+        applicable_probes
             .iter()
             .map(|probe| run_probe(runner, toolkit, *probe, &probes)),
     )
@@ -175,10 +182,12 @@ async fn run_probe(
             return Ok(Some(Check::missing_from_image(&name, cause, &what)));
         };
         if toolkit.is_default {
-            // Programs must find a required library without extending `LD_LIBRARY_PATH`.
+            // Clearing the folder keeps it off `LD_LIBRARY_PATH`. The check then proves that the
+            // loader finds the library unaided, as the user's programs need.
             library.folder = None;
         }
     }
+    // `hello` and `device-query` can run without a shared library of the toolkit.
     if library.is_none() && !matches!(probe, ToolkitProbe::Hello | ToolkitProbe::DeviceQuery) {
         return Ok(None);
     }
@@ -189,7 +198,7 @@ async fn run_probe(
             .map(Some);
     }
     let program = match probes {
-        Ok(binaries) => &binaries.plain,
+        Ok(binaries) => &binaries.normal,
         Err(reason) => {
             return check_loading(runner, &name, library.as_ref(), reason)
                 .await
@@ -231,7 +240,7 @@ fn explain_unsupported_gpu(
         .gpus
         .iter()
         .find(|gpu| gpu.sm.is_some_and(|sm| sm < release.sm_min))?;
-    let what = format!(
+    let summary = format!(
         "{}; CUDA {} needs {} or later",
         check.summary,
         release.cuda.series(),
@@ -244,7 +253,7 @@ fn explain_unsupported_gpu(
     Some(Check::failed(
         &check.name,
         Cause::GpuTooOldForToolkit,
-        &what,
+        &summary,
         &fix,
     ))
 }

@@ -1,5 +1,7 @@
-//! Checks the debuggers, profilers and source packages. A debugger or profiler passes only if its
-//! output shows that it saw the probe's kernel.
+//! Checks an image's debuggers, profilers and source packages.
+//!
+//! Each debugger or profiler runs the probe, a small CUDA program whose `hello` subcommand launches
+//! one kernel. The tool passes only if its output shows that it saw the kernel.
 
 use super::check::{Check, last_line};
 use super::nvcc::{ProbeBinaries, ProbesOrReason};
@@ -9,7 +11,7 @@ use crate::model::shell::shell;
 use crate::model::{Cause, Finding, Result};
 use crate::recipe::Tool;
 
-const KERNEL: &str = "add_vectors";
+const PROBE_KERNEL_NAME: &str = "add_vectors";
 
 /// A command that tests a tool on the GPU.
 struct ToolTest {
@@ -43,16 +45,17 @@ pub async fn check(
         Tool::Nsys => nsys_test,
         Tool::Nvprof => nvprof_test,
     };
+    // If the tool cannot be tested on the GPU, check at least that it starts.
     let binaries = match usable_probes(runner, tool, probes) {
         Ok(binaries) => binaries,
-        Err(why) => {
+        Err(reason) => {
             let execution = runner
                 .run(Exec::new([&name, "--version"]).env("HOME", WORK_DIR))
                 .await?;
             if !execution.succeeded() {
                 return Ok(runner.failure(&name, &execution));
             }
-            return Ok(Check::not_tested(&name, format!("{why}; {name} starts")));
+            return Ok(Check::not_tested(&name, format!("{reason}; {name} starts")));
         }
     };
 
@@ -64,6 +67,7 @@ pub async fn check(
     let execution = runner
         .run(command.env("HOME", WORK_DIR).env("TMPDIR", WORK_DIR))
         .await?;
+    // The exit status is ignored, and the output decides. A timeout still fails.
     let has_exited = matches!(execution.status, ExecStatus::Exited(_));
     if has_exited
         && expected_output
@@ -72,7 +76,8 @@ pub async fn check(
     {
         return Ok(Check::passed(&name, summary));
     }
-    Ok(denied_by_host(&name, &execution).unwrap_or_else(|| runner.failure(&name, &execution)))
+    Ok(not_tested_if_host_denied(&name, &execution)
+        .unwrap_or_else(|| runner.failure(&name, &execution)))
 }
 
 /// Returns the probes to run under `tool`, or the reason why it cannot be tested on the GPU.
@@ -94,7 +99,7 @@ fn usable_probes<'a>(
 fn cuda_gdb_test(binaries: &ProbeBinaries) -> ToolTest {
     // Only GPU code has a `blockDim`, so printing it proves that the debugger stopped there.
     let gdb_commands = [
-        &format!("break {KERNEL}"),
+        &format!("break {PROBE_KERNEL_NAME}"),
         "run",
         r#"printf "threads in the block: %d\n", blockDim.x"#,
     ];
@@ -106,7 +111,7 @@ fn cuda_gdb_test(binaries: &ProbeBinaries) -> ToolTest {
         )
         .args([
             "--args",
-            binaries.debug.as_ref().unwrap_or(&binaries.plain),
+            binaries.debug.as_ref().unwrap_or(&binaries.normal),
             "hello",
         ]);
     ToolTest {
@@ -120,7 +125,7 @@ fn sanitizer_test(binaries: &ProbeBinaries) -> ToolTest {
     ToolTest {
         command: Exec::script(
             &shell!("commands.sh", run_sanitizer).text(),
-            &[&binaries.plain],
+            &[&binaries.normal],
         ),
         expected_output: &["ERROR SUMMARY: 0 errors", "Invalid __global__ write"],
         summary: "passed a correct kernel, and found a write past the end of an array",
@@ -137,8 +142,8 @@ fn ncu_test(binaries: &ProbeBinaries) -> ToolTest {
             "--metrics",
             "sm__cycles_elapsed.max",
         ])
-        .args([&binaries.plain, "hello"]),
-        expected_output: &[KERNEL, "sm__cycles_elapsed.max", "result: "],
+        .args([&binaries.normal, "hello"]),
+        expected_output: &[PROBE_KERNEL_NAME, "sm__cycles_elapsed.max", "result: "],
         summary: "read a kernel's performance counters",
     }
 }
@@ -154,26 +159,26 @@ fn nsys_test(binaries: &ProbeBinaries) -> ToolTest {
         ])
         .args([
             &format!("--output={WORK_DIR}/trace"),
-            &binaries.plain,
+            &binaries.normal,
             "hello",
         ]),
-        expected_output: &["result: ", "Instances", KERNEL],
+        expected_output: &["result: ", "Instances", PROBE_KERNEL_NAME],
         summary: "traced a kernel",
     }
 }
 
 fn nvprof_test(binaries: &ProbeBinaries) -> ToolTest {
-    let command = Exec::new(["nvprof", &binaries.plain, "hello"]);
+    let command = Exec::new(["nvprof", &binaries.normal, "hello"]);
     ToolTest {
         command,
-        expected_output: &["GPU activities", KERNEL],
+        expected_output: &["GPU activities", PROBE_KERNEL_NAME],
         summary: "timed a kernel",
     }
 }
 
 /// Returns a `not-tested` result if the host denied access to the performance counters. Such a
 /// failure says nothing about the image.
-fn denied_by_host(name: &str, execution: &ExecOutput) -> Option<Check> {
+fn not_tested_if_host_denied(name: &str, execution: &ExecOutput) -> Option<Check> {
     // Each row has the text in the output, its explanation and the fix.
     const DENIALS: [(&str, &str, &str); 2] = [
         (
@@ -189,14 +194,15 @@ fn denied_by_host(name: &str, execution: &ExecOutput) -> Option<Check> {
             "pause the other profiler, such as DCGM, and verify again",
         ),
     ];
-    let (_, why, fix) = DENIALS
+    let (_, reason, fix) = DENIALS
         .iter()
         .find(|(text, ..)| execution.output.contains(text))?;
     Some(Check {
         finding: Some(
-            Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).with_fix(*fix),
+            Finding::note(Cause::NotTested, format!("{name} was not tested: {reason}"))
+                .with_fix(*fix),
         ),
-        ..Check::not_tested(name, format!("{why}; {fix}"))
+        ..Check::not_tested(name, format!("{reason}; {fix}"))
     })
 }
 

@@ -1,4 +1,8 @@
-//! Parses the keys about the CUDA toolkit, its libraries, the host compiler and the target GPUs.
+//! Parses the keys of a recipe (an image's YAML description) that concern the CUDA toolkit, its
+//! libraries, the host compiler and the target GPUs.
+//!
+//! `from` is the install method, such as NVIDIA's apt repository or a runfile. `tree` is always the
+//! YAML of the whole recipe.
 
 use super::keys;
 use crate::model::facts::{CodeArch, Gpu};
@@ -9,7 +13,7 @@ use crate::recipe::{
     Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool,
 };
 
-const VERSION_FIX: &str = "give a version, the start of one, or `latest`";
+const VERSION_HINT: &str = "give a version, the start of one, or `latest`";
 const MAX_TOOLKITS: usize = 8;
 
 /// Parses the value of `cuda`.
@@ -19,13 +23,13 @@ pub fn parse_cuda(node: &Node) -> Result<Cuda> {
     for item in node.items_of("version") {
         // Each item of the list may have its own install method.
         let version = if item.is_map() {
-            item.check_keys(&keys::INSTALLABLE)?;
+            item.check_keys(&keys::TOOLKIT_OR_CUDNN)?;
             item.required("version", "12.9")?
         } else {
             item
         };
         toolkits.push(parse_toolkit(
-            version.parse_value(VERSION_FIX)?,
+            version.parse_value(VERSION_HINT)?,
             item.get("from").or(node.get("from")),
             item.get("file").or(node.get("file")),
         )?);
@@ -126,7 +130,7 @@ pub fn parse_location(node: &Node) -> Result<FileLocation> {
     parse_public_url(node).map(FileLocation::Url)
 }
 
-/// Parses a URL that may be written to the lock, and so must have no password or query.
+/// Parses a URL that may be written to the lock file, and so must have no password or query.
 pub fn parse_public_url(node: &Node) -> Result<RedactedUrl> {
     let url: RedactedUrl = node.text()?.parse().map_err(|reason| {
         node.error(
@@ -146,9 +150,9 @@ pub fn parse_public_url(node: &Node) -> Result<RedactedUrl> {
 
 /// Parses a library's version. `true` means the newest, and `false` or `none` omits the library.
 fn parse_library_version<K: VersionKind>(version: &Node) -> Result<Option<VersionReq<K>>> {
-    match version.as_flag() {
+    match version.as_bool() {
         Some(is_enabled) => Ok(is_enabled.then_some(VersionReq::Newest)),
-        None => version.parse_value(VERSION_FIX).map(Some),
+        None => version.parse_value(VERSION_HINT).map(Some),
     }
 }
 
@@ -169,7 +173,7 @@ pub fn parse_cudnn(tree: &Node) -> Result<Option<Cudnn>> {
     let Some(node) = library_value(tree, "cudnn")? else {
         return Ok(None);
     };
-    node.check_keys(&keys::INSTALLABLE)?;
+    node.check_keys(&keys::TOOLKIT_OR_CUDNN)?;
     let Some(version) = node
         .get("version")
         .map_or(Ok(Some(VersionReq::Newest)), parse_library_version)?
@@ -193,18 +197,22 @@ pub fn parse_cudnn(tree: &Node) -> Result<Option<Cudnn>> {
                 "name one of those",
             ));
         }
-        let implied = if file.is_deb() {
+        let method_for_file = if file.is_deb() {
             CudnnInstallMethod::LocalDeb
         } else {
             CudnnInstallMethod::Redist
         };
-        if from.replace(implied).is_some_and(|from| from != implied) {
+        if from
+            .replace(method_for_file)
+            .is_some_and(|from| from != method_for_file)
+        {
             return Err(file_node.error(
-                format!("this file is for `from: {implied}`"),
+                format!("this file is for `from: {method_for_file}`"),
                 "remove `from`",
             ));
         }
     } else if from == Some(CudnnInstallMethod::LocalDeb) {
+        // This fails, because `from: local-deb` needs a `file` and there is none.
         node.required("file", "./cudnn-local-repo.deb")?;
     }
     Ok(Some(Cudnn {
@@ -227,8 +235,8 @@ pub fn parse_optional_library<K: VersionKind>(
 
 /// Parses the value of `gcc`, such as `12` or `gcc-12`. Returns `None` for `auto`.
 pub fn parse_gcc(node: &Node) -> Result<Option<GccVersion>> {
-    let lower = node.text()?.to_lowercase();
-    let number = lower
+    let lowercase_text = node.text()?.to_lowercase();
+    let number = lowercase_text
         .trim_start_matches("gcc")
         .trim_start_matches("g++")
         .trim_start_matches(['-', ' ']);
@@ -283,7 +291,7 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
     if let Ok(arch) = text.parse::<CodeArch>() {
         return Ok(Gpu::of_sm(arch.sm));
     }
-    let by_capability = "give its capability, such as `sm_89`, \
+    let capability_hint = "give its capability, such as `sm_89`, \
                          from `nvidia-smi --query-gpu=compute_cap --format=csv`";
     match Gpu::matching(text).as_slice() {
         [] => {
@@ -293,13 +301,13 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
                     .iter()
                     .map(|gpu| gpu.short_name().trim_start_matches("GeForce ")),
             );
-            let fix = suggestion.map_or(by_capability.to_owned(), |suggestion| {
-                format!("did you mean `{suggestion}`? If not, {by_capability}")
+            let fix = suggestion.map_or(capability_hint.to_owned(), |suggestion| {
+                format!("did you mean `{suggestion}`? If not, {capability_hint}")
             });
             Err(node.error(format!("unknown GPU `{text}`"), fix))
         }
         [only] => Ok((*only).clone()),
-        all @ [first, ..] if all.iter().all(|gpu| gpu.sm == first.sm) => {
+        matches @ [first, ..] if matches.iter().all(|gpu| gpu.sm == first.sm) => {
             // The name keeps the brand, which decides whether the GPU supports cuda-compat.
             let name = if first.name.starts_with("Tesla") {
                 first.name.split('-').next().unwrap_or_default().to_owned()
@@ -313,10 +321,10 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
                 ..(*first).clone()
             })
         }
-        all => {
+        matches => {
             let fix = format!(
                 "name one model, such as {}",
-                join_words(all.iter().take(6).map(|gpu| gpu.short_name()), "or")
+                join_words(matches.iter().take(6).map(|gpu| gpu.short_name()), "or")
             );
             Err(node.error(
                 format!("`{text}` matches GPUs of different generations"),

@@ -1,4 +1,8 @@
-//! Parses `frameworks`, and merges requirements from `pip` into the request for a framework.
+//! Parses the `frameworks` key of a recipe (an image's YAML description), and adds the frameworks
+//! that are listed under `pip`.
+//!
+//! A framework is a GPU library for Python whose build cudabox chooses, such as torch or jax. A
+//! variant is one of its CUDA builds, such as `cu128`.
 
 use std::collections::BTreeMap;
 
@@ -24,10 +28,10 @@ pub fn parse_frameworks(tree: &Node) -> Result<Frameworks> {
             ..Default::default()
         };
         if let Some(version) = entry.node.get("version") {
-            match version.as_flag() {
+            match version.as_bool() {
                 Some(false) => continue,
                 Some(true) => {}
-                None => add_specifiers(&mut request, &framework_version(version)?),
+                None => add_specifiers(&mut request, &parse_framework_version(version)?),
             }
         }
         if let Some(variant) = entry.node.get("variant") {
@@ -44,7 +48,7 @@ pub fn parse_frameworks(tree: &Node) -> Result<Frameworks> {
 }
 
 /// Parses a framework's version, where a bare `2.9` means `==2.9.*`.
-fn framework_version(node: &Node) -> Result<VersionSpecifiers> {
+fn parse_framework_version(node: &Node) -> Result<VersionSpecifiers> {
     let text = node.text()?.to_lowercase();
     let prefix = text.trim_end_matches(".x");
     let specifiers = match text.as_str() {
@@ -63,17 +67,17 @@ fn framework_version(node: &Node) -> Result<VersionSpecifiers> {
 
 /// Adds version specifiers to a request. A local version such as `+cu126` sets the variant.
 pub fn add_specifiers(request: &mut RequestedFramework, specifiers: &VersionSpecifiers) {
-    let mut all: Vec<_> = request.version.iter().cloned().collect();
+    let mut combined: Vec<_> = request.version.iter().cloned().collect();
     for specifier in specifiers.iter() {
         match specifier.to_string().split_once('+') {
-            Some((public, local)) => {
-                request.variant = Some(local.to_owned());
-                all.extend(public.parse().ok());
+            Some((public_version, local_label)) => {
+                request.variant = Some(local_label.to_owned());
+                combined.extend(public_version.parse().ok());
             }
-            None => all.push(specifier.clone()),
+            None => combined.push(specifier.clone()),
         }
     }
-    request.version = all.into_iter().collect();
+    request.version = combined.into_iter().collect();
 }
 
 /// Adds the version and extras of a `pip` requirement to a framework's request.
@@ -83,8 +87,10 @@ pub fn add_requirement(request: &mut RequestedFramework, requirement: &Requireme
     }
     for extra in requirement.extras.iter().map(ToString::to_string) {
         match extra.as_str() {
+            // jax's `cuda12-local` uses the image's CUDA instead of CUDA wheels.
             local if local.ends_with("-local") => request.variant = Some("local".into()),
             "cuda12" | "cuda13" => request.variant = Some(extra),
+            // These extras request GPU support without choosing a variant.
             "cuda" | "and-cuda" => {}
             _ => request.extras.push(extra),
         }

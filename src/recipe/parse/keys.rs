@@ -1,16 +1,16 @@
-//! Lists the keys that each section of a recipe accepts.
+//! Lists the keys that each section of a recipe (an image's YAML description) accepts.
 
 /// The keys of one section.
 pub struct SectionKeys {
     pub known: &'static [&'static str],
     /// Keys for features that cudabox does not have, each with advice on what to do instead.
-    pub reserved: &'static [(&'static str, &'static str)],
+    pub unsupported: &'static [(&'static str, &'static str)],
 }
 
-const fn without_reserved(known: &'static [&'static str]) -> SectionKeys {
+const fn accepting(known: &'static [&'static str]) -> SectionKeys {
     SectionKeys {
         known,
-        reserved: &[],
+        unsupported: &[],
     }
 }
 
@@ -41,7 +41,7 @@ pub const TOP_LEVEL: SectionKeys = SectionKeys {
         "checks",
         "matrix",
     ],
-    reserved: &[
+    unsupported: &[
         ("conda", NO_CONDA),
         ("channels", NO_CONDA),
         ("dependencies", NO_CONDA),
@@ -49,16 +49,17 @@ pub const TOP_LEVEL: SectionKeys = SectionKeys {
 };
 
 /// The advice for a recipe that tries to use a conda environment.
+// RENAME: NO_CONDA_HINT
 pub const NO_CONDA: &str = "cudabox installs no conda environment: write its Python as \
     `python`, cudatoolkit as `cuda`, pytorch under `frameworks`, other Python \
  packages under `pip` and programs under `apt`";
 
-pub const CUDA: SectionKeys = without_reserved(&[
+pub const CUDA: SectionKeys = accepting(&[
     "version", "from", "file", "profile", "static", "compat", "tools",
 ]);
 /// The keys of `cudnn`, and of one toolkit in a list of several.
-pub const INSTALLABLE: SectionKeys = without_reserved(&["version", "from", "file"]);
-pub const PYTHON: SectionKeys = without_reserved(&[
+pub const TOOLKIT_OR_CUDNN: SectionKeys = accepting(&["version", "from", "file"]);
+pub const PYTHON: SectionKeys = accepting(&[
     "version",
     "from",
     "project",
@@ -66,8 +67,9 @@ pub const PYTHON: SectionKeys = without_reserved(&[
     "constraints",
     "overrides",
 ]);
-pub const FRAMEWORK: SectionKeys = without_reserved(&["version", "variant", "from"]);
-pub const PIP: SectionKeys = without_reserved(&[
+pub const FRAMEWORK: SectionKeys = accepting(&["version", "variant", "from"]);
+/// The keys of one item of `pip` that is written as a map.
+pub const PIP: SectionKeys = accepting(&[
     "name",
     "index",
     "from",
@@ -75,10 +77,9 @@ pub const PIP: SectionKeys = without_reserved(&[
     "build-requires",
     "env",
 ]);
-pub const APT_SOURCE: SectionKeys =
-    without_reserved(&["url", "suite", "components", "key", "key-url"]);
-pub const TARGET: SectionKeys = without_reserved(&["gpu", "driver"]);
-pub const STEP: SectionKeys = without_reserved(&[
+pub const APT_SOURCE: SectionKeys = accepting(&["url", "suite", "components", "key", "key-url"]);
+pub const TARGET: SectionKeys = accepting(&["gpu", "driver"]);
+pub const STEP: SectionKeys = accepting(&[
     "run",
     "secrets",
     "copy",
@@ -89,7 +90,7 @@ pub const STEP: SectionKeys = without_reserved(&[
     "owner",
     "mode",
 ]);
-pub const IMAGE: SectionKeys = without_reserved(&[
+pub const IMAGE: SectionKeys = accepting(&[
     "workdir",
     "user",
     "entrypoint",
@@ -99,11 +100,11 @@ pub const IMAGE: SectionKeys = without_reserved(&[
     "healthcheck",
 ]);
 pub const HEALTHCHECK: SectionKeys =
-    without_reserved(&["run", "interval", "timeout", "start-period", "retries"]);
-pub const CHECK: SectionKeys = without_reserved(&["name", "run", "gpus", "timeout"]);
+    accepting(&["run", "interval", "timeout", "start-period", "retries"]);
+pub const CHECK: SectionKeys = accepting(&["name", "run", "gpus", "timeout"]);
 
-/// The keys whose items `extends` appends instead of replacing.
-pub const LISTS: [&str; 10] = [
+/// The lists that are inherited through `extends`. A recipe's items are appended to its parent's.
+pub const APPENDED_LISTS: [&str; 10] = [
     "targets",
     "archs",
     "apt",

@@ -1,5 +1,7 @@
-//! Turns a YAML tree into a [`Recipe`]. This file handles the top level and the small keys, and the
-//! submodules handle the keys about CUDA and Python.
+//! Turns a YAML tree into a [`Recipe`], the description of an image. The submodules parse the keys
+//! about CUDA and Python.
+//!
+//! A stage is a separately built image that the main image copies files from.
 
 pub mod cuda;
 mod frameworks;
@@ -8,7 +10,7 @@ pub mod python;
 
 use std::collections::HashMap;
 
-use super::env::leading_name;
+use super::env::leading_variable_name;
 use super::yaml::node::{Node, NodeValue};
 use super::{
     AptPackage, Base, EnvValue, ImageName, Recipe, Stage, apt_source, base, custom_check, image,
@@ -19,8 +21,8 @@ use crate::model::version::PythonVersion;
 use crate::model::{Error, Result, closest_match};
 use python::PythonPackages;
 
-const FORMAT: &str = "1";
-/// The limit on the expanded size of `env`, where each variable could double the one before it. By
+const SUPPORTED_FORMAT: &str = "1";
+/// The limit on the expanded size of `env`. With `B: $A$A`, each variable can double the size. By
 /// default, Linux starts no program with a larger environment.
 const MAX_ENV_MIB: usize = 2;
 
@@ -28,16 +30,17 @@ const MAX_ENV_MIB: usize = 2;
 pub fn parse_recipe(tree: Node, default_name: ImageName) -> Result<Recipe> {
     if let Some(format) = tree
         .get("format")
-        .filter(|format| format.text().ok() != Some(FORMAT))
+        .filter(|format| format.text().ok() != Some(SUPPORTED_FORMAT))
     {
         return Err(format.error(
-            format!("this cudabox reads recipes of format {FORMAT}"),
+            format!("this cudabox reads recipes of format {SUPPORTED_FORMAT}"),
             "upgrade cudabox",
         ));
     }
     tree.check_keys(&keys::TOP_LEVEL)?;
 
-    // An error that the stages inherit is found in the first stage, and points at the same line.
+    // Stages inherit the recipe's keys. An invalid key is therefore found while parsing the first
+    // stage, and the error still points at the right line.
     let stages = stages::parse_stages(&tree, &default_name)?;
     let mut recipe = parse_single_image(tree, default_name, &stages)?;
     recipe.stages = stages;
@@ -65,7 +68,7 @@ pub fn parse_single_image(
         }
     }
 
-    let missing_key = |key: &str, example: &str| {
+    let missing_key_error = |key: &str, example: &str| {
         let mut fix = format!("add a line such as `{key}: {example}`");
         if matches!(base, Base::Image(_)) {
             fix += "; if cudabox built the base, `cudabox lock` reads it from there";
@@ -84,9 +87,11 @@ pub fn parse_single_image(
         .flatten();
     let os = parse_os(
         tree.get("os")
-            .ok_or_else(|| missing_key("os", "ubuntu 24.04"))?,
+            .ok_or_else(|| missing_key_error("os", "ubuntu 24.04"))?,
     )?;
     let python_from_base = base::uses_base_python(&tree)?;
+    // Without a requested version, an installed Python is the distribution's default. The base
+    // image's Python could be any version.
     let known_python = if python_from_base {
         python.as_ref()
     } else {
@@ -108,12 +113,13 @@ pub fn parse_single_image(
         base: base.clone(),
         cuda: cuda::parse_cuda(
             tree.get("cuda")
-                .ok_or_else(|| missing_key("cuda", "12.9"))?,
+                .ok_or_else(|| missing_key_error("cuda", "12.9"))?,
         )?,
         cudnn: cuda::parse_cudnn(&tree)?,
         nccl: cuda::parse_optional_library(&tree, "nccl")?,
         tensorrt: cuda::parse_optional_library(&tree, "tensorrt")?,
         gcc: tree.get("gcc").map(cuda::parse_gcc).transpose()?.flatten(),
+        // Version `3` means any Python 3.
         python: python.or_else(|| python_from_base.then(|| PythonVersion::new(&[3]))),
         python_from_base,
         frameworks,
@@ -218,10 +224,10 @@ fn parse_apt(item: &Node) -> Result<Vec<AptPackage>> {
 /// Parses a map of environment variables, keeping their order.
 pub fn parse_env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
     let mut variables = Vec::new();
-    let mut lengths = HashMap::new();
-    let mut total = 0;
+    let mut expanded_lengths = HashMap::new();
+    let mut total_length = 0;
     for entry in node.entries()? {
-        if entry.key.is_empty() || leading_name(&entry.key) != entry.key {
+        if entry.key.is_empty() || leading_variable_name(&entry.key) != entry.key {
             let message = format!("`{}` is not a valid variable name", entry.key);
             return Err(entry
                 .key_node()
@@ -236,9 +242,9 @@ pub fn parse_env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
         let value = value
             .parse::<EnvValue>()
             .map_err(|reason| entry.node.error(reason, "write `$$` for a dollar sign"))?;
-        let length = value.expanded_length(&lengths);
-        total += length;
-        if total > MAX_ENV_MIB << 20 {
+        let length = value.expanded_length(&expanded_lengths);
+        total_length += length;
+        if total_length > MAX_ENV_MIB << 20 {
             let message = format!(
                 "with `{}`, these variables expand to more than {MAX_ENV_MIB} MiB",
                 entry.key
@@ -248,7 +254,7 @@ pub fn parse_env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
                 "shorten them, or copy the text into the image as a file",
             ));
         }
-        lengths.insert(entry.key.as_str(), length);
+        expanded_lengths.insert(entry.key.as_str(), length);
         variables.push((entry.key.clone(), value));
     }
     Ok(variables)
@@ -262,7 +268,8 @@ pub fn parse_command(node: &Node) -> Result<String> {
     }
 }
 
-/// Parses the optional whole number under `key`. A trailing `s` for seconds is allowed.
+/// Parses the optional whole number under `key`, from `minimum` to 86400 (a day in seconds). A
+/// trailing `s` is allowed. `fix` is the hint for an invalid value.
 pub fn parse_number(node: &Node, key: &str, minimum: u32, fix: &str) -> Result<Option<u32>> {
     let Some(value) = node.get(key) else {
         return Ok(None);

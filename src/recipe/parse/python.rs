@@ -1,4 +1,9 @@
-//! Parses the keys about Python, which are `python`, `frameworks` and `pip`.
+//! Parses the keys `python`, `frameworks` and `pip` of a recipe (an image's YAML description).
+//!
+//! A framework is a GPU library for Python whose build cudabox chooses, such as torch or jax. A
+//! variant is one of its CUDA builds, such as `cu128`. An extension is a Python package that is
+//! compiled from source or downloaded from a URL, such as flash-attn. A marker is a PEP 508
+//! condition, such as `sys_platform == 'linux'`.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -88,31 +93,34 @@ pub fn parse_packages(
         extensions: Vec::new(),
     };
     let image = MarkerContext::new(arch, python);
-    let platform = MarkerContext::new(arch, None).as_marker();
+    let platform_marker = MarkerContext::new(arch, None).as_marker();
     let mut index_options = Vec::new();
     for item in tree.items_of("pip") {
         match torch_index::parse_index_option(item)? {
             Some(option) => index_options.push((item, option)),
-            None => packages.add(item, &image, &platform)?,
+            None => packages.add_pip_item(item, &image, &platform_marker)?,
         }
     }
-    packages.inherit_extension_versions(&platform);
+    packages.inherit_extension_versions(&platform_marker);
     packages.override_frameworks(overrides, &image);
-    packages.follow_torch_index(&index_options)?;
+    packages.apply_torch_index_options(&index_options)?;
     Ok(packages)
 }
 
 impl PythonPackages {
     /// Copies the version of a plain requirement to an extension of the same name that has none.
-    fn inherit_extension_versions(&mut self, platform: &MarkerTree) {
+    fn inherit_extension_versions(&mut self, platform_marker: &MarkerTree) {
         for extension in &mut self.extensions {
-            let plain = self.pip.iter().find(|requirement| {
+            // If a marker's negation is impossible on this platform, the requirement always
+            // applies.
+            let plain_requirement = self.pip.iter().find(|requirement| {
                 requirement.name == extension.name
-                    && requirement.marker.negate().is_disjoint(platform)
+                    && requirement.marker.negate().is_disjoint(platform_marker)
             });
             if let ExtensionSource::Index(versions) = &mut extension.source
-                && let Some(plain) = plain
-                && let Some(VersionOrUrl::VersionSpecifier(pinned)) = &plain.version_or_url
+                && let Some(plain_requirement) = plain_requirement
+                && let Some(VersionOrUrl::VersionSpecifier(pinned)) =
+                    &plain_requirement.version_or_url
                 && versions.is_empty()
             {
                 *versions = pinned.clone();
@@ -120,9 +128,13 @@ impl PythonPackages {
         }
     }
 
-    /// Adds one item of `pip`. `platform` is a marker that is true of the image whatever its
-    /// Python.
-    fn add(&mut self, item: &Node, image: &MarkerContext, platform: &MarkerTree) -> Result<()> {
+    /// Adds one item of `pip`. `platform_marker` describes the image without its Python version.
+    fn add_pip_item(
+        &mut self,
+        item: &Node,
+        image: &MarkerContext,
+        platform_marker: &MarkerTree,
+    ) -> Result<()> {
         let extension::PipItem {
             mut requirement,
             index,
@@ -134,7 +146,10 @@ impl PythonPackages {
         }
         let framework = Framework::of_project(name.as_ref());
         if framework.is_none() && extension.is_none() {
-            if TORCH_FAMILY.contains(&name.as_ref()) && !requirement.marker.is_disjoint(platform) {
+            // torchvision and torchaudio imply torch, unless their marker rules this platform out.
+            if TORCH_FAMILY.contains(&name.as_ref())
+                && !requirement.marker.is_disjoint(platform_marker)
+            {
                 self.frameworks.entry(Framework::Torch).or_default();
             }
             self.pip.push(requirement);
@@ -181,8 +196,8 @@ impl PythonPackages {
         check_variant(framework, request, item)
     }
 
-    /// Applies `python.overrides` to the frameworks, so that the rules check the version that will
-    /// be installed. A pin that the override allows is kept.
+    /// Applies `python.overrides` to the frameworks, so that the compatibility rules check the
+    /// version that will be installed. An exact version within the override's range is kept.
     fn override_frameworks(&mut self, overrides: &[Requirement], image: &MarkerContext) {
         for line in overrides
             .iter()
@@ -210,7 +225,7 @@ impl PythonPackages {
 
     /// Takes torch, and the packages that are tied to one build of it, from PyTorch's index if an
     /// option names that index.
-    fn follow_torch_index(&mut self, options: &[(&Node, TorchIndexOption)]) -> Result<()> {
+    fn apply_torch_index_options(&mut self, options: &[(&Node, TorchIndexOption)]) -> Result<()> {
         if options.is_empty() {
             return Ok(());
         }
@@ -274,17 +289,18 @@ impl PythonPackages {
             .iter()
             .filter(|build| torch.version.contains(&build.version))
             .peekable();
-        let is_absent = matching_builds.peek().is_some()
+        let index_lacks_release = matching_builds.peek().is_some()
             && matching_builds.all(|build| build.variant != variant);
-        if !(is_extra && is_absent) {
+        if !(is_extra && index_lacks_release) {
             torch.variant = Some(variant.into());
         }
         Ok(())
     }
 }
 
-/// Adds an extension. A later item for the same package replaces the build options of an earlier
-/// one, but keeps its URL, and its version if the later item has none.
+/// Adds an extension, replacing an earlier item for the same package. The new build options win.
+/// The old URL is kept unless the new item has one. The old version is kept if the new item has no
+/// version and no URL.
 fn add_extension(extensions: &mut Vec<Extension>, mut new: Extension) {
     if let Some(index) = extensions.iter().position(|old| old.name == new.name) {
         let old = extensions.remove(index);

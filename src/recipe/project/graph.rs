@@ -1,5 +1,8 @@
-//! Selects the packages that one image needs from a Poetry or PDM lock. Both formats list packages
-//! with their requirements.
+//! Selects the packages that one image needs from a Python project's `poetry.lock` or `pdm.lock`.
+//! Both formats list packages with their requirements.
+//!
+//! A pin is a package at the exact version that the project's lock file records. A marker is a PEP
+//! 508 condition, such as `sys_platform == 'linux'`.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::LazyLock;
@@ -12,7 +15,8 @@ use super::pin::{PinOrigin, ProjectPin};
 use super::versions::VersionRanges;
 use crate::recipe::markers::{self, MarkerContext};
 
-/// A requirement of a project or a locked package. Its marker may name extras of that package.
+/// A dependency of the project or of a locked package. The marker may test the extras of the
+/// package that declares the dependency.
 #[derive(Clone)]
 pub struct ProjectRequirement {
     pub name: PackageName,
@@ -64,13 +68,13 @@ impl ProjectRequirement {
 
     /// Makes the requirement apply only when one of these extras is requested.
     pub fn restrict_to_extras<'a>(&mut self, extras: impl IntoIterator<Item = &'a ExtraName>) {
-        let mut any = MarkerTree::FALSE;
+        let mut any_extra = MarkerTree::FALSE;
         for extra in extras {
-            any.or(format!("extra == '{extra}'")
+            any_extra.or(format!("extra == '{extra}'")
                 .parse()
                 .expect("a name makes a marker"));
         }
-        self.marker.and(any);
+        self.marker.and(any_extra);
     }
 
     fn is_met_by(&self, package: &ProjectLockPackage) -> bool {
@@ -109,8 +113,8 @@ pub struct PinSelection {
     pub missing: BTreeSet<PackageName>,
 }
 
-/// Picks one version of each package that the project needs. The error completes the sentence "the
-/// lock ...".
+/// Picks one version of each package that the project needs. An error is a phrase such as "does not
+/// meet `numpy>=2`", which the caller puts after the lock file's name.
 pub fn select(
     packages: &[ProjectLockPackage],
     request: &SelectionRequest,
@@ -123,7 +127,7 @@ pub fn select(
         candidates.entry(&package.name).or_default().push(package);
     }
     for versions in candidates.values_mut() {
-        versions.sort_by(|a, b| b.version.cmp(&a.version));
+        versions.sort_by(|left, right| right.version.cmp(&left.version));
     }
     let declared = Vec::from_iter(request.declared.iter().filter(|requirement| {
         request
@@ -136,11 +140,11 @@ pub fn select(
                 .iter()
                 .any(|package| requirement.is_met_by(package))
         });
-        let is_certain = request
+        let is_marker_decided = request
             .image
             .evaluate(&requirement.marker, request.extras)
             .is_some();
-        if !is_met && is_certain && !request.overridden.contains(&requirement.name) {
+        if !is_met && is_marker_decided && !request.overridden.contains(&requirement.name) {
             return Err(format!(
                 "does not meet `{}{}`",
                 requirement.name, requirement.versions
@@ -167,6 +171,7 @@ fn try_select(
 ) -> Option<PinSelection> {
     let mut pins = BTreeMap::<PackageName, ProjectPin>::new();
     let mut missing = BTreeSet::new();
+    // Each requirement is paired with whether it is a direct dependency of the project.
     let mut pending: VecDeque<_> = declared
         .iter()
         .map(|requirement| (*requirement, true))
@@ -180,14 +185,14 @@ fn try_select(
             }
             continue;
         };
-        let is_new = !pins.contains_key(&requirement.name);
+        let is_first_visit = !pins.contains_key(&requirement.name);
         let rejects_newest = !requirement.is_met_by(versions[0]);
         if versions
             .iter()
             .any(|package| requirement.is_met_by(package))
         {
             versions.retain(|package| requirement.is_met_by(package));
-            if rejects_newest && !is_new {
+            if rejects_newest && !is_first_visit {
                 return None;
             }
         }
@@ -204,7 +209,7 @@ fn try_select(
                 is_direct: false,
             });
         pin.is_direct |= is_direct;
-        if is_new
+        if is_first_visit
             || requirement
                 .extras
                 .iter()
@@ -216,6 +221,8 @@ fn try_select(
                 .requires
                 .iter()
                 .filter(|requirement| request.image.may_be_true(&requirement.marker, &extras));
+            // The dependencies of a local folder count as direct, since the folder is not
+            // installed.
             pending.extend(
                 requires.map(|requirement| (requirement, package.origin == PinOrigin::Folder)),
             );

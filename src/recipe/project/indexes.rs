@@ -1,4 +1,5 @@
-//! Describes the package indexes that a project declares.
+//! Describes the package indexes that a Python project declares in `pyproject.toml`. The default
+//! index is PyPI, or the mirror that this machine is configured to use.
 
 use serde::Deserialize;
 
@@ -12,7 +13,7 @@ pub struct ProjectIndex {
     pub url: String,
     /// Whether the index replaces PyPI. The machine's default index is then used in its place.
     pub default: bool,
-    /// Whether the index serves only the packages that name it.
+    /// Whether the index is used only for packages that are explicitly assigned to it.
     pub explicit: bool,
 }
 
@@ -24,12 +25,13 @@ impl ProjectIndex {
         }
     }
 
-    pub fn is_at(&self, url: &str) -> bool {
+    pub fn has_url(&self, url: &str) -> bool {
         self.url.trim_end_matches('/') == url.trim_end_matches('/')
     }
 
-    /// Returns whether this is an extra index, whose package names may belong to someone else on
-    /// the default index. PyTorch's does not count, because apart from torch it has mostly copies.
+    /// Returns whether the index is searched in addition to the default index. A package name there
+    /// may belong to someone else on the default index. PyTorch's index does not count, because
+    /// apart from torch it has mostly copies of PyPI's packages.
     pub fn is_extra_index(&self) -> bool {
         !self.default && torch_index::folder_of(&self.url).is_none()
     }

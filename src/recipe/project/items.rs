@@ -1,5 +1,9 @@
-//! Turns a project's pins and settings into items of `pip`, `python.constraints` and
-//! `python.overrides`.
+//! Turns a Python project's pins and settings into items of a recipe's `pip`, `python.constraints`
+//! and `python.overrides`.
+//!
+//! The project is the Python project that a recipe (an image's YAML description) refers to with
+//! `python.project`. A pin is a package at the exact version that the project's lock file records.
+//! A framework is a GPU library for Python whose build cudabox chooses, such as torch or jax.
 
 use pep508_rs::PackageName;
 
@@ -49,15 +53,15 @@ impl PythonProject<'_> {
                 .constraints
                 .extend(pin.constraint().map(|line| self.text_node(&line)));
         }
-        let folders = Vec::from_iter(
+        let folder_packages = Vec::from_iter(
             pins.iter()
                 .filter(|pin| pin.origin == PinOrigin::Folder)
                 .map(|pin| &pin.name),
         );
-        if !folders.is_empty() {
+        if !folder_packages.is_empty() {
             let message = format!(
                 "the project takes {} from a folder, so only its dependencies are installed",
-                join_words(folders, "and")
+                join_words(folder_packages, "and")
             );
             items.notes.push(self.warning(
                 message,
@@ -75,7 +79,7 @@ impl PythonProject<'_> {
                 .project_key
                 .error(message, "serve it from an index or a URL"));
         }
-        let mut item = self.with_build_options(
+        let mut item = self.add_build_options(
             self.text_node(&pin.requirement()),
             &pin.name,
             pin.lacks_wheels,
@@ -93,7 +97,7 @@ impl PythonProject<'_> {
     }
 
     /// Adds the build options from uv's settings to a requirement, if the package is compiled.
-    pub(super) fn with_build_options(
+    pub(super) fn add_build_options(
         &self,
         line: Node,
         name: &PackageName,
@@ -138,6 +142,7 @@ impl PythonProject<'_> {
             item = with_key(
                 item,
                 "env",
+                // In a recipe, `$$` is a literal dollar sign.
                 self.text_node(&value.replace('$', "$$"))
                     .nested_under(variable),
             );
@@ -154,19 +159,21 @@ impl PythonProject<'_> {
         if TORCH_FAMILY.contains(&pin.name.as_ref()) {
             return Ok(None);
         }
-        let source_index = self.pyproject.uv.index_named_for(&pin.name);
-        let declared = indexes.iter().find(|index| index.is_at(url));
-        if self.reader == ProjectReader::First && source_index.is_some() {
-            return Ok(source_index.map(String::from));
+        let assigned_index = self.pyproject.uv.index_named_for(&pin.name);
+        let declared_index = indexes.iter().find(|index| index.has_url(url));
+        // `ProjectReader::First` keeps the older rules that existing cudabox locks were made with.
+        if self.reader == ProjectReader::First && assigned_index.is_some() {
+            return Ok(assigned_index.map(String::from));
         }
 
+        // PyTorch's index also has copies of PyPI's packages, which the default index can serve.
         if let Some(folder) = torch_index::folder_of(url) {
             let is_requested =
-                source_index.is_some() || declared.is_some_and(|index| index.explicit);
-            let is_mirrored = !is_requested
+                assigned_index.is_some() || declared_index.is_some_and(|index| index.explicit);
+            let is_copy_of_pypi_package = !is_requested
                 && !pin.version.is_local()
                 && !pin.name.as_ref().starts_with("pytorch-triton");
-            if is_mirrored || self.reader == ProjectReader::First {
+            if is_copy_of_pypi_package || self.reader == ProjectReader::First {
                 return Ok(None);
             }
             if is_cuda_variant(folder) {
@@ -174,7 +181,7 @@ impl PythonProject<'_> {
             }
         }
 
-        match declared {
+        match declared_index {
             Some(ProjectIndex { default: true, .. }) | None => Ok(None),
             Some(ProjectIndex {
                 name: Some(name), ..
@@ -201,7 +208,7 @@ impl PythonProject<'_> {
         let item = |line: String| match line.split_once('@') {
             // The pins already have the URL.
             Some((name, _)) if has_lock => self.text_node(name.trim()),
-            _ => self.pyproject.locate(&line),
+            _ => self.pyproject.node_for_text(&line),
         };
         uv.override_dependencies
             .iter()

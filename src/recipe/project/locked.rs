@@ -1,4 +1,8 @@
-//! Takes a project's packages from its lock, and checks that the lock is up to date.
+//! Reads a Python project's packages from its `uv.lock`, `poetry.lock` or `pdm.lock`, and checks
+//! that the lock is up to date.
+//!
+//! The project is the Python project that a recipe (an image's YAML description) refers to with
+//! `python.project`. The results are items for the recipe's `pip` and `python.constraints` lists.
 
 use std::collections::BTreeSet;
 
@@ -48,9 +52,9 @@ impl PythonProject<'_> {
         self.items_from_pins(&pins, &self.pyproject.uv.indexes())
     }
 
-    /// Returns the packages that a Poetry or PDM lock pins for the image. `tool` is the tool's
-    /// name.
-    pub(super) fn items_from_packages(
+    /// Returns the packages that a Poetry or PDM lock pins for the image. `tool` is `poetry` or
+    /// `pdm`.
+    pub(super) fn items_from_poetry_or_pdm_lock(
         &self,
         tool: &str,
         packages: Result<Vec<ProjectLockPackage>, String>,
@@ -66,6 +70,7 @@ impl PythonProject<'_> {
             ProjectRequirement::parse(line.text()?)
                 .map_err(|reason| line.error(reason, "correct the file"))
         };
+        // Options such as `--index-url` are not requirements.
         let lines = declared
             .pip
             .iter()
@@ -93,7 +98,8 @@ impl PythonProject<'_> {
                 ),
             ));
         }
-        // If such a package came from the default index instead, it could be someone else's.
+        // pdm.lock does not record a package's index. Looking for a private package on the default
+        // index could install someone else's package of the same name.
         if let Some(index_name) = self.pyproject.pdm.unrestricted_indexes().next() {
             let message =
                 format!("pdm.lock does not say which packages are from the index `{index_name}`");
@@ -113,7 +119,7 @@ impl PythonProject<'_> {
             .collect()
     }
 
-    /// Returns the error for an outdated lock. `reason` completes the sentence "the lock ...".
+    /// Returns the error for an outdated lock. `reason` is a phrase such as "still has numpy".
     fn stale_lock_error(&self, tool: &str, reason: String) -> Error {
         self.project_key.error(
             format!("the project's {tool}.lock {reason}"),

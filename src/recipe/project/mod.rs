@@ -1,8 +1,8 @@
-//! Expands `python.project`. The project's `pyproject.toml` and its uv, Poetry or PDM lock are
-//! turned into ordinary keys of the recipe.
+//! Expands `python.project`, with which a recipe (an image's YAML description) refers to a Python
+//! project. The project's `pyproject.toml` and its uv, Poetry or PDM lock are turned into ordinary
+//! keys of the recipe, such as `pip`.
 //!
-//! The recipe is then self-contained, so the copy in an image or a bundle opens none of these
-//! files.
+//! The recipe is then self-contained, so a copy of it can be read without the project's files.
 
 mod graph;
 mod indexes;
@@ -39,12 +39,12 @@ use pyproject::{PyProjectToml, read_toml};
 use uv_lock::UvLock;
 
 /// The supported lock files. The first one that a project has is used.
-const LOCKS: [&str; 3] = ["uv.lock", "poetry.lock", "pdm.lock"];
+const SUPPORTED_LOCKS: [&str; 3] = ["uv.lock", "poetry.lock", "pdm.lock"];
 /// Lock files that are not supported, and cause a warning.
 const UNSUPPORTED_LOCKS: [&str; 3] = ["pylock.toml", "Pipfile.lock", "pixi.lock"];
 
-/// The version of the rules for reading a project. A lock records the number, so that it keeps its
-/// meaning when the rules change.
+/// The version of the rules for reading a project. cudabox's lock file records the number, so an
+/// existing lock installs the same packages after the rules change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ProjectReader {
     /// Reads only `[project]`, `uv.lock`, and uv's `sources`, `index` and
@@ -86,17 +86,17 @@ pub fn expand(
     let extras = project.parse_extras(tree.items_of("python.extras"))?;
     let python = project.choose_python(tree, lock.as_ref(), base_python)?;
     let arch = parse::parse_arch(tree)?;
-    let requested = tree
+    let requested_python = tree
         .get("python.version")
         .and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
-    // Until the base image is inspected, its Python could be any version. The pins from a uv.lock
-    // then keep their markers for all versions.
+    // Until the base image is inspected, its Python could be any version. Packages from a uv.lock
+    // then keep their conditions on the Python version.
     let python_is_unknown = base::python_from_is_base(tree)
         && base_python.is_none()
-        && requested
+        && requested_python
             .as_ref()
             .is_none_or(|version| version.parts().len() < 2);
-    let image = MarkerContext::new(arch, Some(&python));
+    let marker_context = MarkerContext::new(arch, Some(&python));
 
     let has_lock = lock.is_some();
     let has_uv_lock = matches!(lock, Some(ProjectLock::Uv(_)));
@@ -104,25 +104,27 @@ pub fn expand(
         Some(ProjectLock::Uv(lock)) if python_is_unknown => {
             project.items_from_uv_lock(&lock, extras, &MarkerContext::new(arch, None))?
         }
-        Some(ProjectLock::Uv(lock)) => project.items_from_uv_lock(&lock, extras, &image)?,
-        Some(ProjectLock::Poetry(lock)) => project.items_from_packages(
+        Some(ProjectLock::Uv(lock)) => {
+            project.items_from_uv_lock(&lock, extras, &marker_context)?
+        }
+        Some(ProjectLock::Poetry(lock)) => project.items_from_poetry_or_pdm_lock(
             "poetry",
             lock.packages(),
             &project.pyproject.poetry.indexes(),
             extras,
-            &image,
+            &marker_context,
         )?,
         Some(ProjectLock::Pdm(lock)) => {
             let pdm = &project.pyproject.pdm;
-            project.items_from_packages(
+            project.items_from_poetry_or_pdm_lock(
                 "pdm",
                 lock.packages(pdm),
                 &pdm.indexes(),
                 extras,
-                &image,
+                &marker_context,
             )?
         }
-        None => project.items_without_lock(extras, &image)?,
+        None => project.items_without_lock(extras, &marker_context)?,
     };
     if items.pip.is_empty() && reader == ProjectReader::Current {
         project.fall_back_on_requirements(tree.items_of("pip"), &mut items)?;
@@ -132,34 +134,36 @@ pub fn expand(
         .notes
         .extend(project.ignored_setting_warnings(has_uv_lock));
 
-    let list = |items| Node {
+    let list_node = |items| Node {
         value: NodeValue::List(items),
         span: project_key.span.clone(),
     };
     items.pip.extend(tree.items_of("pip").iter().cloned());
     merge(
         tree,
-        list(items.pip).nested_under("pip"),
+        list_node(items.pip).nested_under("pip"),
         ListMerge::Replace,
     );
-    if let Some(python_keys) = child_mut(tree, "python") {
-        take_key(python_keys, "project");
-        take_key(python_keys, "extras");
+    if let Some(python_section) = child_mut(tree, "python") {
+        take_key(python_section, "project");
+        take_key(python_section, "extras");
         merge(
-            python_keys,
-            list(items.constraints).nested_under("constraints"),
+            python_section,
+            list_node(items.constraints).nested_under("constraints"),
             ListMerge::Append,
         );
         if !items.overrides.is_empty() {
             merge(
-                python_keys,
-                list(items.overrides).nested_under("overrides"),
+                python_section,
+                list_node(items.overrides).nested_under("overrides"),
                 ListMerge::Append,
             );
         }
-        if !python_is_unknown && requested.is_none_or(|requested| requested.parts().len() < 2) {
+        if !python_is_unknown
+            && requested_python.is_none_or(|requested_python| requested_python.parts().len() < 2)
+        {
             merge(
-                python_keys,
+                python_section,
                 project
                     .text_node(&python.to_string())
                     .nested_under("version"),
@@ -171,10 +175,10 @@ pub fn expand(
 }
 
 /// Checks that the recipe may read a project's folder, and those of its files that are symlinks.
-fn allow_folder(folder: &Path, project_key: &Node, trust: &Trust) -> Result<()> {
+fn require_folder_access(folder: &Path, project_key: &Node, trust: &Trust) -> Result<()> {
     let names = ["pyproject.toml", "uv.toml", ".python-version"]
         .into_iter()
-        .chain(LOCKS);
+        .chain(SUPPORTED_LOCKS);
     let mut files = names
         .map(|name| folder.join(name))
         .filter(|path| path.is_symlink());
@@ -192,12 +196,12 @@ impl<'a> PythonProject<'a> {
         } else {
             path
         };
-        allow_folder(&folder, project_key, trust)?;
+        require_folder_access(&folder, project_key, trust)?;
         if !folder.join("pyproject.toml").exists() {
-            let mut conda = ["environment.yml", "environment.yaml"]
+            let mut conda_files = ["environment.yml", "environment.yaml"]
                 .iter()
                 .map(|name| folder.join(name));
-            if let Some(file) = conda.find(|file| file.exists()) {
+            if let Some(file) = conda_files.find(|file| file.exists()) {
                 refuse_conda(&file, project_key)?;
             }
         }
@@ -216,10 +220,11 @@ impl<'a> PythonProject<'a> {
 
     /// Reads the project's own lock, or else that of the uv workspace that it belongs to.
     fn read_lock(&mut self) -> Result<Option<ProjectLock>> {
+        // The first version of the rules reads only `uv.lock`.
         let supported = if self.reader == ProjectReader::First {
-            &LOCKS[..1]
+            &SUPPORTED_LOCKS[..1]
         } else {
-            &LOCKS
+            &SUPPORTED_LOCKS
         };
         if let Some(name) = supported.iter().find(|name| self.has_file(name)) {
             let path = self.folder.join(name);
@@ -250,7 +255,7 @@ impl<'a> PythonProject<'a> {
                 );
                 return None;
             };
-            lock.member(name).map(|_| (root.to_owned(), lock))
+            lock.member_index(name).map(|_| (root.to_owned(), lock))
         };
         let folder = self
             .folder
@@ -260,11 +265,11 @@ impl<'a> PythonProject<'a> {
         let Some((root, lock)) = folder.ancestors().find_map(workspace_lock_in) else {
             return Ok(None);
         };
-        allow_folder(&root, self.project_key, self.trust)?;
+        require_folder_access(&root, self.project_key, self.trust)?;
         if self.reader == ProjectReader::Current && root.join("pyproject.toml").exists() {
             self.pyproject
                 .uv
-                .add(PyProjectToml::read(&root, self.reader, self.project_key)?.uv);
+                .merge(PyProjectToml::read(&root, self.reader, self.project_key)?.uv);
         }
         Ok(Some(ProjectLock::Uv(lock)))
     }
@@ -333,7 +338,9 @@ impl<'a> PythonProject<'a> {
     /// Returns warnings about the lock files and settings of the project that are ignored.
     fn ignored_setting_warnings(&self, has_uv_lock: bool) -> Vec<Finding> {
         let mut notes = Vec::new();
-        let mut locks = LOCKS.into_iter().filter(|name| self.has_file(name));
+        let mut locks = SUPPORTED_LOCKS
+            .into_iter()
+            .filter(|name| self.has_file(name));
         if self.reader == ProjectReader::Current
             && let Some(first) = locks.next()
         {

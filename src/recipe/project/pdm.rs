@@ -1,4 +1,7 @@
 //! Reads PDM's tables in `pyproject.toml`, and `pdm.lock`.
+//!
+//! PDM is a Python package manager. It calls a package index a source. A marker is a PEP 508
+//! condition, such as `sys_platform == 'linux'`.
 
 use std::collections::BTreeMap;
 
@@ -41,14 +44,18 @@ impl PdmSettings {
     /// Returns the overrides as requirements. PDM also accepts a bare version or a URL as the
     /// value.
     pub fn overrides(&self) -> Vec<String> {
-        let line = |(name, value): (&PackageName, &String)| match value.trim() {
+        let to_requirement = |(name, value): (&PackageName, &String)| match value.trim() {
             url if url.contains("://") => format!("{name} @ {url}"),
             version if version.starts_with(|c: char| c.is_ascii_digit()) => {
                 format!("{name}=={version}")
             }
             range => format!("{name}{range}"),
         };
-        self.resolution.overrides.iter().map(line).collect()
+        self.resolution
+            .overrides
+            .iter()
+            .map(to_requirement)
+            .collect()
     }
 
     pub fn indexes(&self) -> Vec<ProjectIndex> {
@@ -61,8 +68,8 @@ impl PdmSettings {
         self.source.iter().map(index).collect()
     }
 
-    /// Returns the names of the extra indexes that do not list the packages they serve. The lock
-    /// does not record that either.
+    /// Returns the names of the sources that have no `include_packages`, other than PyPI and
+    /// PyTorch's index. Nothing records which packages come from those sources.
     pub fn unrestricted_indexes(&self) -> impl Iterator<Item = &str> {
         let is_unrestricted =
             |source: &&PdmRepository| source.name != "pypi" && source.include_packages.is_empty();
@@ -73,23 +80,23 @@ impl PdmSettings {
             .map(|source| &*source.name)
     }
 
-    /// Returns the source whose `include_packages` matches the package, or else the PyTorch index
-    /// for the version's local label.
+    /// Returns the source whose `include_packages` matches the package. Otherwise, for a version
+    /// such as `2.3.1+cu121`, returns the source that is PyTorch's `cu121` index.
     fn index_of(&self, name: &PackageName, version: &Version) -> Option<&PdmRepository> {
-        let matches = |glob: &String| {
+        let matches_name = |glob: &String| {
             Glob::new(glob).is_ok_and(|glob| glob.compile_matcher().is_match(name.as_ref()))
         };
-        let label = version
+        let local_label = version
             .to_string()
             .split_once('+')
-            .map(|(_, label)| label.to_owned());
-        let has_label = |source: &&PdmRepository| {
-            label.is_some() && torch_index::folder_of(&source.url) == label.as_deref()
+            .map(|(_, local_label)| local_label.to_owned());
+        let serves_local_label = |source: &&PdmRepository| {
+            local_label.is_some() && torch_index::folder_of(&source.url) == local_label.as_deref()
         };
         self.source
             .iter()
-            .find(|source| source.include_packages.iter().any(matches))
-            .or(self.source.iter().find(has_label))
+            .find(|source| source.include_packages.iter().any(matches_name))
+            .or(self.source.iter().find(serves_local_label))
     }
 }
 
@@ -153,31 +160,32 @@ impl PdmLock {
 
     /// Returns the locked packages, merging the entries for a package's extras into the package.
     pub fn packages(mut self, settings: &PdmSettings) -> Result<Vec<ProjectLockPackage>, String> {
+        // Entries without extras come first, so that they decide each package's origin.
         self.package.sort_by_key(|entry| !entry.extras.is_empty());
         let mut packages = BTreeMap::<_, ProjectLockPackage>::new();
-        for locked in self.package {
-            let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
-            let marker = locked
+        for entry in self.package {
+            let version = entry.version.clone().unwrap_or_else(|| Version::new([0]));
+            let marker = entry
                 .marker
                 .as_deref()
                 .map_or(Some(MarkerTree::TRUE), markers::parse);
-            let marker = marker
-                .ok_or_else(|| format!("the condition for {} cannot be read", locked.name))?;
-            let origin = locked.origin(settings, &version)?;
+            let marker =
+                marker.ok_or_else(|| format!("the condition for {} cannot be read", entry.name))?;
+            let origin = entry.origin(settings, &version)?;
             let package = packages
-                .entry((locked.name.clone(), version.clone()))
+                .entry((entry.name.clone(), version.clone()))
                 .or_insert_with(|| ProjectLockPackage {
-                    name: locked.name.clone(),
+                    name: entry.name.clone(),
                     version,
                     origin,
                     marker: MarkerTree::FALSE,
                     requires: Vec::new(),
                 });
             package.marker.or(marker);
-            for line in &locked.dependencies {
+            for line in &entry.dependencies {
                 let mut requirement = ProjectRequirement::parse(line)?;
-                if !locked.extras.is_empty() {
-                    requirement.restrict_to_extras(&locked.extras);
+                if !entry.extras.is_empty() {
+                    requirement.restrict_to_extras(&entry.extras);
                 }
                 package.requires.push(requirement);
             }

@@ -1,4 +1,5 @@
-//! Describes a package that a project's lock pins, whichever tool wrote the lock.
+//! Describes a pin, which is a package at the exact version that a Python project's uv, Poetry or
+//! PDM lock records. Pins become lines of a recipe, the YAML file that describes an image.
 
 use std::collections::BTreeSet;
 
@@ -37,6 +38,7 @@ pub struct ProjectPin {
     /// The Python versions for which the package is installed.
     pub marker: MarkerTree,
     pub origin: PinOrigin,
+    /// Whether the lock lists no wheel, so that the package must be compiled.
     pub lacks_wheels: bool,
     /// Whether the project itself, or a local folder that it depends on, requires the package.
     pub is_direct: bool,
@@ -51,7 +53,7 @@ impl ProjectPin {
             format!(
                 "{}=={}{}",
                 self.name,
-                self.public_version(),
+                self.version_to_pin(),
                 self.marker_suffix()
             )
         })
@@ -70,23 +72,22 @@ impl ProjectPin {
             return format!("{name} @ {url}{marker}");
         }
         if self.name.as_ref() != "torch" {
-            return format!("{name}=={}{marker}", self.public_version());
+            return format!("{name}=={}{marker}", self.version_to_pin());
         }
-        // torch on the default index is one of several CUDA builds. Its label keeps another build
-        // from being chosen.
-        let build = Framework::Torch
-            .builds()
-            .iter()
-            .find(|build| build.on_default_index && build.version == self.version);
-        let label = build
-            .map(|build| format!("+{}", build.variant))
+        // PyPI's torch has no label such as `+cu128`, although it is one particular CUDA build.
+        // Adding the label stops cudabox from choosing a different build.
+        let default_build = Framework::Torch.builds().iter().find(|default_build| {
+            default_build.on_default_index && default_build.version == self.version
+        });
+        let local_label = default_build
+            .map(|default_build| format!("+{}", default_build.variant))
             .unwrap_or_default();
-        format!("{name}=={}{label}{marker}", self.version)
+        format!("{name}=={}{local_label}{marker}", self.version)
     }
 
-    /// Returns the version to pin. torch's own packages lose their local label, because the
-    /// framework's variant decides their build.
-    fn public_version(&self) -> Version {
+    /// Returns the version to pin. torch, torchvision and torchaudio lose a label such as `+cu128`,
+    /// because the CUDA build is chosen once for all three.
+    fn version_to_pin(&self) -> Version {
         let version = self.version.clone();
         if TORCH_FAMILY.contains(&self.name.as_ref()) {
             version.without_local()

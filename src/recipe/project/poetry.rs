@@ -1,4 +1,7 @@
 //! Reads Poetry's tables in `pyproject.toml`, and `poetry.lock`.
+//!
+//! Poetry is a Python package manager. It calls a package index a source. A marker is a PEP 508
+//! condition, such as `sys_platform == 'linux'`.
 
 use std::collections::BTreeMap;
 
@@ -72,6 +75,7 @@ struct PoetryDependencyTable {
 }
 
 impl PoetryDependency {
+    /// Returns one table for each alternative, such as one version for each platform.
     fn alternatives(&self) -> Vec<PoetryDependencyTable> {
         match self {
             Self::Version(version) => {
@@ -204,7 +208,7 @@ impl PoetrySettings {
                 )
         };
         let has_pypi = self.source.iter().any(|source| source.url.is_none());
-        let default = self
+        let default_source = self
             .source
             .iter()
             .find(is_primary)
@@ -213,7 +217,8 @@ impl PoetrySettings {
             Some(ProjectIndex {
                 name: Some(source.name.clone()),
                 url: source.url.clone()?,
-                default: default.is_some_and(|default| default.name == source.name),
+                default: default_source
+                    .is_some_and(|default_source| default_source.name == source.name),
                 explicit: source.priority.as_deref() == Some("explicit"),
             })
         };
@@ -225,7 +230,8 @@ fn index_origin(url: &str) -> PinOrigin {
     PinOrigin::Index(url.trim_end_matches('/').into())
 }
 
-/// Converts a dependency to a requirement. `extras` are those of the package that depends on it.
+/// Converts a dependency to a requirement. `extras` belongs to the package that declares the
+/// dependency, and maps each extra to its requirements.
 fn to_requirement(
     name: &PackageName,
     table: &PoetryDependencyTable,
@@ -244,11 +250,12 @@ fn to_requirement(
             .ok_or_else(|| format!("the condition for {name} cannot be read"))?,
         origin: None,
     };
-    let names_its_extra = table
+    let marker_tests_extra = table
         .markers
         .as_ref()
         .is_some_and(|marker| marker.contains("extra =="));
-    if table.optional && !names_its_extra {
+    // An optional dependency applies only with the extras that list it.
+    if table.optional && !marker_tests_extra {
         let lists_dependency = |lines: &[String]| {
             lines.iter().any(|line| {
                 ProjectRequirement::parse(line).is_ok_and(|listed| listed.name == *name)
@@ -348,6 +355,7 @@ impl PoetryLockEntry {
         let origin = match self.source {
             None => PinOrigin::DefaultIndex,
             Some(source) => match source.kind.as_str() {
+                // Poetry calls every index other than PyPI `legacy`.
                 "legacy" => index_origin(&source.url),
                 "git" => PinOrigin::git(
                     &source.url,

@@ -1,5 +1,8 @@
 //! Reads what a project declares in `pyproject.toml`, in the standard `[project]` table and in the
 //! tables of its tools.
+//!
+//! The project is the Python project that a recipe (an image's YAML description) refers to with
+//! `python.project`. `project_key` is that key's YAML node, which errors point at.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -20,7 +23,7 @@ use crate::model::{Result, SourceText, Span};
 use crate::recipe::yaml::load::point_at;
 use crate::recipe::yaml::node::{Node, error_at};
 
-const MAX_BYTES: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A parsed `pyproject.toml`.
 pub struct PyProjectToml {
@@ -81,7 +84,7 @@ struct Setuptools {
     dynamic: RequirementFiles,
 }
 
-/// The `[tool]` table as the first project reader saw it, which ignored all tools but uv.
+/// The `[tool]` table for [`ProjectReader::First`], the older rules that ignore all tools but uv.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct UvOnlyToolTables {
@@ -94,7 +97,7 @@ pub fn read_toml<T: DeserializeOwned>(
     project_key: &Node,
 ) -> Result<(Arc<SourceText>, T)> {
     let source =
-        files::read_source(path, MAX_BYTES).map_err(|error| point_at(error, project_key))?;
+        files::read_source(path, MAX_FILE_BYTES).map_err(|error| point_at(error, project_key))?;
     let value = toml::from_str(&source.text).map_err(|error| {
         let span = Span {
             source: source.clone(),
@@ -118,7 +121,7 @@ impl PyProjectToml {
                 let (source, PyProjectTables { project, tool }) =
                     read_toml::<PyProjectTables<UvOnlyToolTables>>(&path, project_key)?;
                 let tool = ToolTables {
-                    uv: tool.uv.known_to_first_reader(),
+                    uv: tool.uv.keep_first_version_settings(),
                     ..ToolTables::default()
                 };
                 (source, PyProjectTables { project, tool })
@@ -126,7 +129,7 @@ impl PyProjectToml {
         };
         let uv_toml = folder.join("uv.toml");
         if reader == ProjectReader::Current && uv_toml.exists() {
-            tool.uv.add(read_toml(&uv_toml, project_key)?.1);
+            tool.uv.merge(read_toml(&uv_toml, project_key)?.1);
         }
         Ok(Self {
             source,
@@ -176,15 +179,19 @@ impl PyProjectToml {
             .collect()
     }
 
-    /// Returns the requirements in `[project]` for these extras. An extra may include others by
-    /// requiring the project itself, and those are added to `extras`.
+    /// Returns the requirements in `[project]` for these extras.
+    ///
+    /// An extra may include other extras, as in `all = ["myproject[gpu]"]`. The included extras are
+    /// appended to `extras`.
     pub fn requirements(&self, extras: &mut Vec<ExtraName>) -> Vec<Node> {
         let Some(project) = &self.project else {
             return Vec::new();
         };
         let mut lines = project.dependencies.as_deref().unwrap_or_default();
         let mut items = Vec::new();
-        for position in 0.. {
+        // The first pass reads `dependencies`, and each later pass reads one extra. `extras` may
+        // grow meanwhile.
+        for next_extra_index in 0.. {
             for line in lines {
                 match ProjectRequirement::parse(line) {
                     Ok(requirement) if Some(&requirement.name) == self.name() => {
@@ -196,10 +203,10 @@ impl PyProjectToml {
                         );
                         extras.extend(included);
                     }
-                    _ => items.push(self.locate(line)),
+                    _ => items.push(self.node_for_text(line)),
                 }
             }
-            let Some(extra) = extras.get(position) else {
+            let Some(extra) = extras.get(next_extra_index) else {
                 break;
             };
             lines = project
@@ -226,12 +233,12 @@ impl PyProjectToml {
             file.as_array()
                 .map_or(std::slice::from_ref(file), Vec::as_slice)
         });
-        let item = |path| Node::text_at(&format!("-r {path}"), &self.locate(path).span);
+        let item = |path| Node::text_at(&format!("-r {path}"), &self.node_for_text(path).span);
         paths.filter_map(toml::Value::as_str).map(item).collect()
     }
 
     /// Returns a text node whose span is the first occurrence of `text` in this file.
-    pub fn locate(&self, text: &str) -> Node {
+    pub fn node_for_text(&self, text: &str) -> Node {
         let range = self
             .source
             .text

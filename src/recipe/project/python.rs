@@ -1,4 +1,7 @@
-//! Chooses the Python version for a project.
+//! Chooses the Python version for an image that installs a Python project.
+//!
+//! The project is the Python project that a recipe (an image's YAML description) refers to with
+//! `python.project`. A series is a major and minor version, such as 3.12.
 
 use pep440_rs::Version;
 
@@ -12,32 +15,40 @@ use crate::recipe::base;
 use crate::recipe::yaml::node::Node;
 
 impl PythonProject<'_> {
-    /// Returns the version that the recipe asks for. If it asks for none, returns the first that
-    /// the project supports out of `.python-version`, the base image's Python, the distribution's,
-    /// 3.10 and later in ascending order, 3.9 and 3.8.
+    /// Returns the version that the recipe asks for, if any. Otherwise returns the first candidate
+    /// that the project supports.
+    ///
+    /// The candidates are, in order: `.python-version`, the base image's Python, the distribution's
+    /// Python, 3.10 and later in ascending order, 3.9 and 3.8.
     pub(super) fn choose_python(
         &self,
         tree: &Node,
         lock: Option<&ProjectLock>,
         base_python: Option<&PythonVersion>,
     ) -> Result<PythonVersion> {
-        let required = self.required_python(lock)?;
-        let is_supported =
-            |version: &PythonVersion| required.iter().all(|ranges| allows(ranges, version));
-        let unsupported = |node: &Node, fix| {
+        let required_ranges = self.required_python(lock)?;
+        let is_supported = |version: &PythonVersion| {
+            required_ranges
+                .iter()
+                .all(|ranges| allows_python(ranges, version))
+        };
+        let unsupported_error = |node: &Node, fix| {
             node.error(
-                format!("the project needs Python {}", join_words(&required, "and")),
+                format!(
+                    "the project needs Python {}",
+                    join_words(&required_ranges, "and")
+                ),
                 fix,
             )
         };
-        let set_version = "set `python.version` to a version that the project supports";
+        let set_version_hint = "set `python.version` to a version that the project supports";
 
         if let Some(node) = tree.get("python.version")
             && let Some(version) = PythonVersion::parse_prefix(node.text()?)
             && version.parts().len() > 1
         {
             if !is_supported(&version) {
-                return Err(unsupported(node, set_version));
+                return Err(unsupported_error(node, set_version_hint));
             }
             return Ok(version);
         }
@@ -46,7 +57,7 @@ impl PythonProject<'_> {
             && let Some(version) = base_python
         {
             if !is_supported(&version.series()) {
-                return Err(unsupported(from, "start from a base that has it"));
+                return Err(unsupported_error(from, "start from a base that has it"));
             }
             return Ok(version.series());
         }
@@ -63,28 +74,28 @@ impl PythonProject<'_> {
         candidates
             .into_iter()
             .find(is_supported)
-            .ok_or_else(|| unsupported(self.project_key, set_version))
+            .ok_or_else(|| unsupported_error(self.project_key, set_version_hint))
     }
 
     /// Returns the constraints on Python from `[project]`, Poetry's table and a PDM lock.
     fn required_python(&self, lock: Option<&ProjectLock>) -> Result<Vec<VersionRanges>> {
-        let standard = self
+        let requires_python_range = self
             .pyproject
             .project
             .as_ref()
             .and_then(|project| project.requires_python.clone());
-        let mut required = Vec::from_iter(standard.map(VersionRanges::from));
-        required.extend(
+        let mut required_ranges = Vec::from_iter(requires_python_range.map(VersionRanges::from));
+        required_ranges.extend(
             self.pyproject
                 .poetry
                 .python()
                 .map_err(|reason| self.invalid_pyproject_error(reason))?,
         );
         if let Some(ProjectLock::Pdm(lock)) = lock {
-            required.extend(lock.python_versions());
+            required_ranges.extend(lock.python_versions());
         }
-        required.dedup();
-        Ok(required)
+        required_ranges.dedup();
+        Ok(required_ranges)
     }
 
     /// Returns the first version in the project's `.python-version`, if it has that file.
@@ -102,7 +113,7 @@ impl PythonProject<'_> {
 
 /// Returns whether the ranges allow a Python version. A series is allowed if any of its releases
 /// is.
-fn allows(versions: &VersionRanges, python: &PythonVersion) -> bool {
+fn allows_python(versions: &VersionRanges, python: &PythonVersion) -> bool {
     let release = |patch: u32| {
         [
             python.major(),

@@ -1,4 +1,9 @@
-//! Takes a project's requirements from its own files, when no lock provides them.
+//! Reads a Python project's requirements from `pyproject.toml` or `requirements.txt`, when no uv,
+//! Poetry or PDM lock provides them.
+//!
+//! The project is the Python project that a recipe (an image's YAML description) refers to with
+//! `python.project`. The results are items for the recipe's `pip` list. `ProjectReader` is the
+//! version of the rules for reading a project, and older versions skip some settings.
 
 use std::path::Path;
 
@@ -36,19 +41,19 @@ impl PythonProject<'_> {
                 continue;
             };
             // Without a lock, only its build settings show that a package has to be compiled.
-            let has_settings = uv.no_build_isolation_package.contains(&requirement.name)
+            let has_build_settings = uv.no_build_isolation_package.contains(&requirement.name)
                 || uv.extra_build_variables.contains_key(&requirement.name)
                 || !uv.build_requires(&requirement.name).is_empty();
-            *line = self.with_build_options(
+            *line = self.add_build_options(
                 line.clone(),
                 &requirement.name,
-                has_settings && self.reader == ProjectReader::Current,
+                has_build_settings && self.reader == ProjectReader::Current,
             );
         }
         items.constraints.extend(
             uv.constraint_dependencies
                 .iter()
-                .map(|line| self.pyproject.locate(line)),
+                .map(|line| self.pyproject.node_for_text(line)),
         );
         Ok(items)
     }
@@ -61,6 +66,7 @@ impl PythonProject<'_> {
         let PyProjectToml {
             uv, poetry, pdm, ..
         } = &self.pyproject;
+        // Each row has a tool, a package that is assigned its own source, and the tool's indexes.
         let tools = [
             ("uv", uv.sources.keys().next(), uv.indexes()),
             ("poetry", poetry.package_with_source(), poetry.indexes()),
@@ -69,18 +75,18 @@ impl PythonProject<'_> {
 
         let mut options = Vec::new();
         for (tool, package_with_source, indexes) in tools {
-            let needs_lock = |what: &str| {
+            let needs_lock_error = |what: &str| {
                 self.project_key.error(
                     format!("the project has {what}, and no {tool}.lock"),
                     format!("run `{tool} lock`"),
                 )
             };
             if let Some(name) = package_with_source {
-                return Err(needs_lock(&format!("a source for {name}")));
+                return Err(needs_lock_error(&format!("a source for {name}")));
             }
             for index in indexes.iter().filter(|index| !index.explicit) {
                 if index.is_extra_index() {
-                    return Err(needs_lock("an extra index"));
+                    return Err(needs_lock_error("an extra index"));
                 }
                 if torch_index::folder_of(&index.url).is_some()
                     && self.reader == ProjectReader::Current
@@ -120,13 +126,13 @@ impl PythonProject<'_> {
         if recipe_pip.iter().any(load::is_from_requirements_file) {
             return Ok(());
         }
-        let name = &self.pyproject.source.name;
+        let pyproject_name = &self.pyproject.source.name;
         if !self.has_file("requirements.txt") {
             let fix = "list them there, choose `extras`, \
                        or name a requirements file with `pip: [-r FILE]`";
             items
                 .notes
-                .push(self.warning(format!("{name} lists no dependencies"), fix));
+                .push(self.warning(format!("{pyproject_name} lists no dependencies"), fix));
             return Ok(());
         }
 
@@ -141,8 +147,9 @@ impl PythonProject<'_> {
         let expanded = load::expand_requirements(&[self.text_node(&line)], self.trust)?;
         items.pip.extend(expanded.requirements);
         items.constraints.extend(expanded.constraints);
-        let message =
-            format!("{name} lists no dependencies, so those of requirements.txt are installed");
+        let message = format!(
+            "{pyproject_name} lists no dependencies, so those of requirements.txt are installed"
+        );
         let warning = self.warning(message, format!("make this explicit with `pip: [{line}]`"));
         items.notes.push(Finding {
             cause: Cause::Guessed,

@@ -1,4 +1,5 @@
-//! Reads uv's settings from `[tool.uv]` and `uv.toml`.
+//! Reads the settings of uv, the Python package manager, from `[tool.uv]` and `uv.toml`. They are
+//! translated into a recipe, the YAML file that describes an image.
 
 use std::collections::BTreeMap;
 
@@ -41,12 +42,13 @@ pub struct UvSettings {
     extra_build_dependencies: BTreeMap<PackageName, Vec<toml::Value>>,
     pub extra_build_variables: BTreeMap<PackageName, BTreeMap<String, String>>,
     #[serde(flatten)]
-    others: toml::Table,
+    other_settings: toml::Table,
 }
 
 impl UvSettings {
-    /// Adds the settings of the workspace's root or of a `uv.toml`.
-    pub fn add(&mut self, mut other: Self) {
+    /// Adds the settings of the workspace's root or of a `uv.toml`. If both define a source for a
+    /// package, the source in `self` wins.
+    pub fn merge(&mut self, mut other: Self) {
         other.sources.append(&mut self.sources);
         self.sources = other.sources;
         self.index.extend(other.index);
@@ -65,11 +67,12 @@ impl UvSettings {
             .extend(other.extra_build_dependencies);
         self.extra_build_variables
             .extend(other.extra_build_variables);
-        self.others.extend(other.others);
+        self.other_settings.extend(other.other_settings);
     }
 
-    /// Keeps only the settings that the first version of the project reader supported.
-    pub fn known_to_first_reader(self) -> Self {
+    /// Keeps only the settings that `ProjectReader::First` supports. Existing cudabox locks were
+    /// made with those older rules.
+    pub fn keep_first_version_settings(self) -> Self {
         let Self {
             sources,
             index,
@@ -93,7 +96,7 @@ impl UvSettings {
         self.index.iter().cloned().chain(unnamed).collect()
     }
 
-    /// Returns the first index that the package's sources name.
+    /// Returns the name of the first index that `[tool.uv.sources]` assigns to the package.
     pub fn index_named_for(&self, name: &PackageName) -> Option<&str> {
         let sources = self.sources.get(name)?;
         let sources = sources
@@ -104,6 +107,7 @@ impl UvSettings {
             .find_map(|source| source.get("index")?.as_str())
     }
 
+    /// Returns the package's requirements from `extra-build-dependencies`.
     pub fn build_requires(&self, name: &PackageName) -> Vec<&str> {
         let dependencies = self
             .extra_build_dependencies
@@ -118,10 +122,12 @@ impl UvSettings {
     /// Returns the `torch-backend` setting, which is a folder of PyTorch's index or `auto`.
     pub fn torch_backend(&self) -> Option<&str> {
         let in_pip_table = self
-            .others
+            .other_settings
             .get("pip")
             .and_then(|pip| pip.get("torch-backend"));
-        in_pip_table.or(self.others.get("torch-backend"))?.as_str()
+        in_pip_table
+            .or(self.other_settings.get("torch-backend"))?
+            .as_str()
     }
 
     /// Returns the keys that the project sets and cudabox ignores.
@@ -130,7 +136,7 @@ impl UvSettings {
         if !has_lock {
             keys.extend(RESOLVER_SETTINGS);
         }
-        keys.retain(|key| self.others.contains_key(*key));
+        keys.retain(|key| self.other_settings.contains_key(*key));
         keys
     }
 }

@@ -1,5 +1,9 @@
 //! Selects the packages that one image needs from a `uv.lock`, which covers every platform and
 //! every extra.
+//!
+//! A pin is a package at the exact version that the project's lock file records. A marker is a PEP
+//! 508 condition, such as `sys_platform == 'linux'`. A member is a package in a local folder, such
+//! as the project itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -109,32 +113,32 @@ impl ReachablePackages<'_> {
 }
 
 /// Yields `None` for a package itself, and then each of its extras.
-fn base_and_extras(extras: &[ExtraName]) -> impl Iterator<Item = Option<&ExtraName>> {
+fn package_and_extras(extras: &[ExtraName]) -> impl Iterator<Item = Option<&ExtraName>> {
     [None].into_iter().chain(extras.iter().map(Some))
 }
 
 impl UvLock {
-    /// Returns the packages that `project` needs, with these extras, in an environment where the
-    /// marker `image` is true.
+    /// Returns the packages that `project` needs with these extras. `image_marker` describes the
+    /// image's platform and Python.
     ///
-    /// Fails if the lock does not satisfy the `declared` requirements. The error completes the
-    /// sentence "the lock ...".
+    /// Fails if the lock does not satisfy the `declared` requirements. An error is a phrase such as
+    /// "lacks numpy", which the caller puts after the lock file's name.
     pub fn pins(
         &self,
         project: &PackageName,
         extras: &[ExtraName],
         declared: &[Requirement],
-        image: &MarkerTree,
+        image_marker: &MarkerTree,
     ) -> Result<Vec<ProjectPin>, String> {
         let root = self
-            .member(project)
+            .member_index(project)
             .ok_or_else(|| format!("does not belong to {project}"))?;
-        let reachable = self.reachable_from(root, extras, image)?;
+        let reachable = self.reachable_from(root, extras, image_marker)?;
 
-        // Only unconditional requirements are checked, because the lock omits those for a Python
-        // that the project does not support.
+        // Only requirements that always apply to the image are checked. A conditional requirement
+        // may be for an unsupported Python, and the lock then omits it.
         for requirement in declared {
-            if requirement.marker.negate().is_disjoint(image)
+            if requirement.marker.negate().is_disjoint(image_marker)
                 && !self.satisfies(requirement, &reachable)
             {
                 return Err(format!("does not meet `{requirement}`"));
@@ -162,14 +166,16 @@ impl UvLock {
         Ok(pins)
     }
 
-    /// Follows the dependencies of the package at `root`, until no package's marker grows any more.
+    /// Follows the dependencies of the package at `root`. A package is visited again whenever
+    /// another path needs it in more environments.
     fn reachable_from<'a>(
         &'a self,
         root: usize,
         extras: &'a [ExtraName],
-        image: &MarkerTree,
+        image_marker: &MarkerTree,
     ) -> Result<ReachablePackages<'a>, String> {
-        // Markers use these names for extras that conflict with each other.
+        // In markers, uv writes a conflicting extra `gpu` of the project `app` as
+        // `extra-3-app-gpu`. The number is the length of the project's name.
         let project = &self.packages[root].name;
         let conflict_name = |extra| {
             format!("extra-{}-{project}-{extra}", project.as_ref().len())
@@ -179,7 +185,7 @@ impl UvLock {
         let conflict_extras: Vec<ExtraName> = extras.iter().filter_map(conflict_name).collect();
 
         let mut reachable = ReachablePackages::default();
-        let mut pending: Vec<_> = base_and_extras(extras)
+        let mut pending: Vec<_> = package_and_extras(extras)
             .map(|extra| ((root, extra), MarkerTree::TRUE))
             .collect();
         while let Some((key, mut marker)) = pending.pop() {
@@ -200,20 +206,20 @@ impl UvLock {
                 None => Some(&package.dependencies),
             };
             for edge in edges.into_iter().flatten() {
-                let mut edge_marker = edge.simplified_marker(image, &conflict_extras)?;
+                let mut edge_marker = edge.simplified_marker(image_marker, &conflict_extras)?;
                 edge_marker.and(marker.clone());
                 if edge_marker.is_false() {
                     continue;
                 }
-                let target = self
-                    .target(edge)
+                let dependency_index = self
+                    .dependency_index(edge)
                     .ok_or_else(|| format!("lacks {}", edge.name))?;
                 if package.is_member() {
-                    reachable.direct.insert(target);
+                    reachable.direct.insert(dependency_index);
                 }
                 pending.extend(
-                    base_and_extras(&edge.extra)
-                        .map(|extra| ((target, extra), edge_marker.clone())),
+                    package_and_extras(&edge.extra)
+                        .map(|extra| ((dependency_index, extra), edge_marker.clone())),
                 );
             }
         }
@@ -236,7 +242,7 @@ impl UvLock {
     }
 
     /// Returns the index of a workspace member among the packages.
-    pub fn member(&self, project: &PackageName) -> Option<usize> {
+    pub fn member_index(&self, project: &PackageName) -> Option<usize> {
         self.packages
             .iter()
             .position(|package| package.name == *project && package.is_member())
@@ -248,7 +254,7 @@ impl UvLock {
         project: &PackageName,
         declared: &[Requirement],
     ) -> Option<&PackageName> {
-        let root = &self.packages[self.member(project)?];
+        let root = &self.packages[self.member_index(project)?];
         let mut names = root.dependencies.iter().map(|edge| &edge.name);
         names.find(|name| {
             *name != project
@@ -259,7 +265,7 @@ impl UvLock {
     }
 
     /// Returns the index of the package that an edge leads to.
-    fn target(&self, edge: &UvLockEdge) -> Option<usize> {
+    fn dependency_index(&self, edge: &UvLockEdge) -> Option<usize> {
         self.packages.iter().position(|package| {
             package.name == edge.name
                 && edge
@@ -279,7 +285,7 @@ impl UvLockEdge {
     /// is usually a condition on the Python version.
     fn simplified_marker(
         &self,
-        image: &MarkerTree,
+        image_marker: &MarkerTree,
         extras: &[ExtraName],
     ) -> Result<MarkerTree, String> {
         let Some(text) = &self.marker else {
@@ -294,9 +300,9 @@ impl UvLockEdge {
         for clause in marker.to_dnf() {
             let mut conjunction = MarkerTree::TRUE;
             for term in clause.into_iter().map(MarkerTree::expression) {
-                let is_never_true = term.is_disjoint(image) || !term.evaluate_extras(extras);
-                let is_always_true =
-                    term.negate().is_disjoint(image) || !term.negate().evaluate_extras(extras);
+                let is_never_true = term.is_disjoint(image_marker) || !term.evaluate_extras(extras);
+                let is_always_true = term.negate().is_disjoint(image_marker)
+                    || !term.negate().evaluate_extras(extras);
                 if is_never_true {
                     conjunction = MarkerTree::FALSE;
                 } else if !is_always_true {

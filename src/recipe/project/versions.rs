@@ -1,4 +1,5 @@
-//! Parses Poetry's version constraints, which are a superset of those of PEP 440.
+//! Parses the version constraints of Poetry, the Python package manager. They add `^2.16`, `~1.2`
+//! and `||` to the syntax of PEP 440.
 
 use std::fmt;
 use std::str::FromStr;
@@ -29,19 +30,19 @@ impl VersionRanges {
         }
     }
 
-    /// Returns the ranges as a marker on the Python version.
+    /// Returns the ranges as a PEP 508 marker. `>=3.9` becomes `python_version >= '3.9'`.
     pub fn as_python_marker(&self) -> String {
         let term = |specifier: &VersionSpecifier| {
             let text = specifier.to_string();
             let (operator, version) =
                 text.split_at(text.find(|c: char| c.is_ascii_digit()).unwrap_or_default());
-            // `<=3.10` is meant to include every release of that series.
-            let key = if specifier.version().release().len() > 2 {
+            // `<=3.10` must include 3.10.4, so a short version is compared with `python_version`.
+            let marker_variable = if specifier.version().release().len() > 2 {
                 "python_full_version"
             } else {
                 "python_version"
             };
-            format!("{key} {operator} '{version}'")
+            format!("{marker_variable} {operator} '{version}'")
         };
         let conjunction = |range: &VersionSpecifiers| {
             let terms = Vec::from_iter(range.iter().map(term));
@@ -115,7 +116,8 @@ fn parse_term(operator: &str, version: &str) -> Option<Vec<VersionSpecifier>> {
         .ok()?
         .without_local();
     let release = lower_bound.release();
-    let bumped_index = match operator {
+    // The upper bound increments one part: `^0.2.3` ends at 0.3, and `~1.2.3` ends at 1.3.
+    let incremented_part = match operator {
         "^" => release
             .iter()
             .take(3)
@@ -125,10 +127,10 @@ fn parse_term(operator: &str, version: &str) -> Option<Vec<VersionSpecifier>> {
         _ => return Some(vec![format!("{operator}{lower_bound}").parse().ok()?]),
     };
     let upper_bound = Version::new(
-        release[..bumped_index]
+        release[..incremented_part]
             .iter()
             .copied()
-            .chain([release[bumped_index].checked_add(1)?]),
+            .chain([release[incremented_part].checked_add(1)?]),
     );
     Some(vec![
         VersionSpecifier::greater_than_equal_version(lower_bound),

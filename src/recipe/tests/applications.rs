@@ -1,4 +1,8 @@
 //! Tests the keys for application images, which are steps, stages, extensions and `image`.
+//!
+//! A recipe is the YAML file that describes an image. A stage is a separately built image that the
+//! main image copies files from. An extension is a Python package that is compiled from source or
+//! downloaded from a URL, such as flash-attn.
 
 use super::*;
 
@@ -46,7 +50,7 @@ fn a_command_goes_through_a_shell_only_if_it_needs_one() {
 }
 
 #[test]
-fn a_stage_inherits_all_but_the_steps() {
+fn a_stage_inherits_packages_but_not_steps() {
     let recipe = "os: noble\ncuda: {version: 12.9, profile: runtime}\napt: [curl]\npip: [tqdm]\nsteps: [{run: a}]
 stages: {build: {CUDA: {profile: devel}, apt: [cmake], pip: [], steps: [{run: b}]}}";
     let recipe = Recipe::from_text("r.yaml", recipe).unwrap();
@@ -80,7 +84,7 @@ stages: {build: {CUDA: {profile: devel}, apt: [cmake], pip: [], steps: [{run: b}
 }
 
 #[test]
-fn extensions_are_written_as_pip_reads_them() {
+fn extensions_accept_pip_requirement_syntax() {
     let recipe = parse_with(
         "pip:
 - {name: flash-attn>=2.7, build-isolation: false, env: {MAX_JOBS: 4}, index: Company, build-requires: psutil}
@@ -239,7 +243,7 @@ fn wrong_values_are_refused() {
 }
 
 #[test]
-fn a_later_item_keeps_an_earlier_version() {
+fn a_repeated_pip_item_without_a_version_keeps_the_earlier_version() {
     for first in ["a==2", "{name: a==2, from: source}"] {
         assert_eq!(
             to_strings(

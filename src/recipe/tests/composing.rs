@@ -1,8 +1,11 @@
 //! Tests `extends`, requirements files and `--set`, and writing the result back as one file.
+//!
+//! A recipe is the YAML file that describes an image. `extends` inherits from another recipe, and
+//! `--set` overrides a key from the command line.
 
 use super::*;
 
-fn with_set(lines: &str, overrides: &[&str]) -> Result<Recipe> {
+fn parse_with_overrides(lines: &str, overrides: &[&str]) -> Result<Recipe> {
     parse_with(lines)
         .unwrap()
         .with_overrides(&to_strings(overrides))
@@ -32,7 +35,7 @@ apt: [git, cmake]\nenv: {A: base, B: own, tools: own}\nsteps: [{run: first}, {ru
 }
 
 #[test]
-fn a_section_left_empty_inherits() {
+fn an_empty_key_keeps_the_values_inherited_through_extends() {
     let lines = "env: {A: b}\napt: [git]\nframeworks: [jax]";
     let child = "extends: base.yaml\nenv:\n  # C: d\napt:\nframeworks:";
     assert_equivalent(
@@ -92,7 +95,7 @@ fn paths_are_relative_to_their_own_file_and_stay_out_of_the_embedded_recipe() {
 }
 
 #[test]
-fn the_embedded_recipe_means_the_same() {
+fn a_recipe_is_unchanged_by_a_round_trip_through_yaml() {
     let recipe = recipe_with_every_key()
         .with_overrides(&to_strings([
             "python=3.10",
@@ -165,7 +168,7 @@ fn missing_circular_and_endless_includes_are_refused() {
 }
 
 #[test]
-fn set_changes_one_key_and_keeps_its_neighbours() {
+fn an_override_changes_only_its_own_key() {
     let text = "os: noble\ncuda: {version: 12.9, profile: runtime}";
     let cuda = Recipe::from_text("r.yaml", text)
         .unwrap()
@@ -177,66 +180,66 @@ fn set_changes_one_key_and_keeps_its_neighbours() {
         ("13.0", Profile::Runtime)
     );
     assert_equivalent(
-        with_set("", &["python=3.9", "python.version=3.10"]),
+        parse_with_overrides("", &["python=3.9", "python.version=3.10"]),
         "python: 3.10",
     );
     assert_equivalent(
-        with_set("env: {A: b}", &["env.my_Flag=x=1"]),
+        parse_with_overrides("env: {A: b}", &["env.my_Flag=x=1"]),
         "env: {A: b, my_Flag: x=1}",
     );
     assert_equivalent(
-        with_set("frameworks: [jax]", &["frameworks.pytorch=2.10"]),
+        parse_with_overrides("frameworks: [jax]", &["frameworks.pytorch=2.10"]),
         "frameworks: [jax, torch 2.10]",
     );
 }
 
 #[test]
-fn set_replaces_a_list() {
+fn an_override_replaces_a_whole_list() {
     assert_equivalent(
-        with_set("apt: [git]", &["apt=[cmake, curl]"]),
+        parse_with_overrides("apt: [git]", &["apt=[cmake, curl]"]),
         "apt: [cmake, curl]",
     );
-    assert_equivalent(with_set("apt: [git]", &["apt=[]"]), "");
+    assert_equivalent(parse_with_overrides("apt: [git]", &["apt=[]"]), "");
     assert_equivalent(
-        with_set("frameworks: [torch]", &["frameworks=[jax]"]),
+        parse_with_overrides("frameworks: [torch]", &["frameworks=[jax]"]),
         "frameworks: [jax]",
     );
     assert_equivalent(
-        with_set("targets: [T4]", &["targets=[{gpu: L4, driver: 580}]"]),
+        parse_with_overrides("targets: [T4]", &["targets=[{gpu: L4, driver: 580}]"]),
         "targets: [{gpu: L4, driver: 580}]",
     );
 }
 
 #[test]
-fn set_with_no_value_removes_the_key() {
+fn an_override_without_a_value_removes_the_key() {
     let lines = "cudnn: 9\nnccl: 2\nframeworks: [torch]\nenv: {A: b}\narchs: [8.9]";
     assert_equivalent(
-        with_set(
+        parse_with_overrides(
             lines,
             &["cudnn=", "nccl=", "frameworks=", "env.A=", "archs="],
         ),
         "",
     );
     assert_equivalent(
-        with_set("frameworks: [torch, jax]", &["frameworks.PyTorch="]),
+        parse_with_overrides("frameworks: [torch, jax]", &["frameworks.PyTorch="]),
         "frameworks: [jax]",
     );
     assert_equivalent(
-        with_set(
+        parse_with_overrides(
             "frameworks: [torch, jax]",
             &["frameworks.torch.version=none"],
         ),
         "frameworks: [jax]",
     );
     assert_equivalent(
-        with_set(
+        parse_with_overrides(
             "frameworks: {torch: {variant: cu126}}",
             &["frameworks.torch.variant="],
         ),
         "frameworks: [torch]",
     );
     assert_equivalent(
-        with_set(
+        parse_with_overrides(
             "",
             &[
                 "cudnn.from=",
@@ -250,7 +253,7 @@ fn set_with_no_value_removes_the_key() {
 }
 
 #[test]
-fn a_wrong_set_is_never_ignored() {
+fn invalid_overrides_are_refused() {
     for (text, words) in [
         ("cuda", "a key, `=` and a value"),
         ("=1", "a key, `=` and a value"),
@@ -264,6 +267,6 @@ fn a_wrong_set_is_never_ignored() {
         ("targets.0.gpu=L4", "the whole list"),
         ("extends=a.yaml", "only in a recipe's own file"),
     ] {
-        assert_refused(with_set("", &[text]), words);
+        assert_refused(parse_with_overrides("", &[text]), words);
     }
 }

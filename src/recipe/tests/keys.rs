@@ -1,4 +1,6 @@
 //! Tests what each key means, and which values it rejects.
+//!
+//! A recipe is the YAML file that describes an image. Format 1 is the first version of its syntax.
 
 use super::*;
 
@@ -28,7 +30,7 @@ fn every_key_of_format_1_is_read() {
 }
 
 #[test]
-fn two_keys_are_enough() {
+fn only_os_and_cuda_are_required() {
     let recipe = parse_with("").unwrap();
     insta::assert_snapshot!(describe(&recipe), @r"
     r:latest on Ubuntu 24.04 amd64, base Official
@@ -106,7 +108,7 @@ fn libraries_are_switched_on_and_off() {
 }
 
 #[test]
-fn a_framework_under_pip_is_a_framework() {
+fn a_framework_listed_under_pip_is_moved_to_frameworks() {
     let recipe = parse_with(
         "frameworks: [torch>=2.7]\npip:\n- Torch==2.9.0+cu126\n- jax[cuda12,k8s]\n- tqdm",
     )
@@ -135,7 +137,7 @@ fn a_framework_under_pip_is_a_framework() {
 }
 
 #[test]
-fn only_the_images_own_platform_pins_a_framework() {
+fn framework_requirements_for_other_platforms_are_ignored() {
     let lines = "pip:
 - torch==2.2.2; sys_platform == 'darwin'
 - torch==2.8.0; platform_system == 'Linux' and platform_machine == 'aarch64'
@@ -290,7 +292,7 @@ fn no_error_shows_a_password_or_token() {
 }
 
 #[test]
-fn the_manuals_examples_are_recipes() {
+fn the_examples_in_the_manual_parse() {
     let pages = [
         include_str!("../../../docs/reference/recipe.md"),
         include_str!("../../../docs/reference/steps.md"),

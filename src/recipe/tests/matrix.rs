@@ -1,4 +1,7 @@
 //! Tests `matrix` and `--only`.
+//!
+//! A recipe is the YAML file that describes an image. A matrix makes one recipe describe several
+//! images, which are its entries. `--only` selects entries.
 
 use proptest::prelude::*;
 

@@ -1,4 +1,6 @@
 //! Tests the loading and parsing of recipes. This file holds the helpers that the tests share.
+//!
+//! A recipe is the YAML file that describes an image.
 
 mod applications;
 mod composing;

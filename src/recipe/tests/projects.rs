@@ -1,4 +1,7 @@
 //! Tests reading Python projects and requirements files in the forms that their tools write.
+//!
+//! A recipe is the YAML file that describes an image. It refers to a Python project with
+//! `python.project`.
 
 use super::*;
 use crate::check::check;
@@ -61,7 +64,7 @@ fn each_fixture_resolves_to_its_pinned_versions() {
 }
 
 #[test]
-fn a_project_that_lists_nothing_gets_its_requirements_file() {
+fn a_project_without_dependencies_falls_back_on_requirements_txt() {
     let recipe = load_fixture("project-lists-nothing");
     assert_eq!(
         (
@@ -141,7 +144,7 @@ package = [
 ]"#;
 
 #[test]
-fn poetrys_tables_and_its_lock_give_what_this_python_needs() {
+fn poetry_dependencies_are_selected_for_the_python_version() {
     let files = [("pyproject.toml", POETRY), ("poetry.lock", POETRY_LOCK)];
     let locked = project("extras: cli", &files).unwrap();
     assert_eq!(to_strings(&locked.python), ["3.10"]);
@@ -248,7 +251,7 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
 }
 
 #[test]
-fn pytorchs_index_names_the_build_however_it_is_written() {
+fn every_form_of_the_pytorch_index_option_selects_the_cuda_build() {
     let read = |text: &str| {
         let text = text.replace("URL", TORCH_INDEX);
         load(&[

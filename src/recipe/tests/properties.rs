@@ -1,5 +1,7 @@
 //! Checks that any input gives either a recipe that round-trips through YAML or an error with a
 //! fix.
+//!
+//! A recipe is the YAML file that describes an image.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

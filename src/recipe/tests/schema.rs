@@ -1,4 +1,6 @@
 //! Checks that the JSON Schema agrees with the parser.
+//!
+//! A recipe is the YAML file that describes an image.
 
 use std::collections::BTreeSet;
 
@@ -26,8 +28,8 @@ fn the_schema_describes_every_key_and_allows_no_other() {
     let sections: [(&str, SectionKeys); 13] = [
         ("", keys::TOP_LEVEL),
         ("/definitions/cuda", keys::CUDA),
-        ("/definitions/toolkit", keys::INSTALLABLE),
-        ("/definitions/cudnn", keys::INSTALLABLE),
+        ("/definitions/toolkit", keys::TOOLKIT_OR_CUDNN),
+        ("/definitions/cudnn", keys::TOOLKIT_OR_CUDNN),
         ("/definitions/python", keys::PYTHON),
         ("/definitions/framework", keys::FRAMEWORK),
         ("/definitions/target", keys::TARGET),

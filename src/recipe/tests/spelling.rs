@@ -1,4 +1,6 @@
 //! Tests the different ways in which people spell, mistype and encode recipes.
+//!
+//! A recipe is the YAML file that describes an image.
 
 use super::*;
 
@@ -62,7 +64,7 @@ fn an_ambiguous_encoding_is_refused() {
 }
 
 #[test]
-fn spellings_make_no_difference() {
+fn alternative_spellings_parse_to_the_same_recipe() {
     let spellings: [(&str, &[&str]); 9] = [
         (
             "ubuntu 22.04",

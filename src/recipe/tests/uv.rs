@@ -1,4 +1,7 @@
 //! Tests reading uv's settings, locks and workspaces.
+//!
+//! A recipe is the YAML file that describes an image. It refers to a Python project with
+//! `python.project`.
 
 use super::projects::{packages, project};
 use super::*;

@@ -1,4 +1,8 @@
 //! Describes one axis of a matrix, and matches what users type against its key and values.
+//!
+//! A recipe is the YAML file that describes an image. A matrix makes one recipe describe several
+//! images, which are its entries. An axis is one key that varies between the entries, such as
+//! `cuda: [12.9, 13.0]`.
 
 use super::node::{MapEntry, Node, NodeValue};
 use crate::model::facts::Distro;
@@ -11,8 +15,8 @@ const FIXED_KEYS: [&str; 4] = ["name", "format", "extends", "matrix"];
 #[derive(Clone, Debug)]
 pub struct Axis(pub MapEntry);
 
-/// The error for a name that selects nothing in a matrix. The caller adds where the name was
-/// written.
+/// The error for a key or value, in `--only` or `exclude`, that the matrix does not have. The
+/// caller adds the location.
 pub struct SelectorError {
     pub message: String,
     pub fix: String,
@@ -52,6 +56,7 @@ impl Axis {
         }
         let labels: Vec<_> = axis.values().iter().map(label).collect();
         for (position, value) in axis.values().iter().enumerate() {
+            // The text is read only to reject control characters.
             if matches!(value.value, NodeValue::Text(_)) {
                 value.multiline_text()?;
             }
@@ -95,7 +100,7 @@ impl Axis {
             .filter(|word| !word.is_empty())
             .collect::<Vec<_>>()
             .join("-");
-        match value.as_flag() {
+        match value.as_bool() {
             Some(true) => key,
             Some(false) => format!("no-{key}"),
             None if text.is_empty() || text == "none" => format!("no-{key}"),
@@ -115,7 +120,8 @@ impl Axis {
         text.trim().to_lowercase()
     }
 
-    /// Returns the index of the axis that `input` names, by its whole key or by the last segment.
+    /// Returns the index of the axis whose key matches `input`. Both `cuda.profile` and `profile`
+    /// match the axis `cuda.profile`.
     pub fn find(axes: &[Self], input: &str) -> Result<usize, SelectorError> {
         let normalise_key = |key: &str| key.trim().to_lowercase().replace('_', "-");
         let normalised = normalise_key(input).trim_end_matches(".version").to_owned();
@@ -130,12 +136,12 @@ impl Axis {
             .or_else(|| unique_match(Self::last_segment))
             .ok_or_else(|| SelectorError {
                 message: format!("the matrix does not vary `{input}`"),
-                fix: suggest(input, axes.iter().map(|axis| axis.key().into())),
+                fix: suggestion_for(input, axes.iter().map(|axis| axis.key().into())),
             })
     }
 
-    /// Returns the indexes of the values that `input` names. If no value matches as a whole,
-    /// `input` may match one part of a value, or the start of a version.
+    /// Returns the indexes of the values that match `input`. Exact matches win. Otherwise `input`
+    /// may match one item of a list or map, or the start of a version: `12` matches `12.9`.
     pub fn matching(&self, input: &str) -> Result<Vec<usize>, SelectorError> {
         let normalised = self.canonical_spelling(input);
         let exact =
@@ -147,14 +153,14 @@ impl Axis {
         let has_prefix = |text: &&str| {
             format!("{}.", self.canonical_spelling(text)).starts_with(&format!("{normalised}."))
         };
-        let partial = self.indexes_where(|value| leaves(value).iter().any(has_prefix));
+        let partial = self.indexes_where(|value| scalars_and_keys(value).iter().any(has_prefix));
         if !partial.is_empty() {
             return Ok(partial);
         }
 
         Err(SelectorError {
             message: format!("the matrix has no `{}` of `{input}`", self.key()),
-            fix: suggest(input, self.values().iter().map(label)),
+            fix: suggestion_for(input, self.values().iter().map(label)),
         })
     }
 
@@ -166,7 +172,7 @@ impl Axis {
 }
 
 /// Returns a hint that names the choice closest to `input`, or else lists all the choices.
-pub fn suggest(input: &str, choices: impl Iterator<Item = String>) -> String {
+pub fn suggestion_for(input: &str, choices: impl Iterator<Item = String>) -> String {
     let choices: Vec<_> = choices.collect();
     // Any two versions look like typos of each other, so no version is suggested.
     if !input.contains(char::is_numeric)
@@ -180,9 +186,9 @@ pub fn suggest(input: &str, choices: impl Iterator<Item = String>) -> String {
     )
 }
 
-/// Formats a value on one line.
+/// Formats a value on one line. `{version: 12.9, profile: runtime}` becomes `12.9 runtime`.
 pub fn label(value: &Node) -> String {
-    let words: Vec<_> = leaves(value)
+    let words: Vec<_> = scalars_and_keys(value)
         .into_iter()
         .flat_map(str::split_whitespace)
         .collect();
@@ -194,20 +200,20 @@ pub fn label(value: &Node) -> String {
 }
 
 /// Returns the scalars in a value, along with the keys that are needed to understand them.
-fn leaves(node: &Node) -> Vec<&str> {
+fn scalars_and_keys(node: &Node) -> Vec<&str> {
     match &node.value {
         NodeValue::Empty => Vec::new(),
         NodeValue::Text(text) => vec![text],
-        NodeValue::List(items) => items.iter().flat_map(leaves).collect(),
+        NodeValue::List(items) => items.iter().flat_map(scalars_and_keys).collect(),
         NodeValue::Map(entries) => {
             // The values of these keys are clear without the key.
-            let implied_keys = ["version", "from", "profile", "gpu"];
+            let omitted_keys = ["version", "from", "profile", "gpu"];
             let mut words = Vec::new();
             for entry in entries {
-                if !implied_keys.contains(&entry.key.as_str()) {
+                if !omitted_keys.contains(&entry.key.as_str()) {
                     words.push(entry.key.as_str());
                 }
-                words.extend(leaves(&entry.node));
+                words.extend(scalars_and_keys(&entry.node));
             }
             words
         }

@@ -1,5 +1,8 @@
-//! Loads a recipe into one tree, from its file, the recipes that it extends, its requirements files
-//! and `--set`.
+//! Loads a recipe (an image's YAML description) into one YAML tree. The tree combines the recipe's
+//! file, the recipes under `extends`, pip requirements files and `--set KEY=VALUE` overrides.
+//!
+//! [`Trust`] decides which files a recipe may read. A stage is a separately built image that the
+//! main image copies files from.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,7 +18,7 @@ use crate::recipe::parse::{cuda, keys};
 use crate::recipe::requirements::{leading_option, requirement_lines, split_index_option};
 use crate::recipe::{FileLocation, Trust};
 
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;
 
 /// Loads a recipe's file with everything that it includes, and applies `overrides`.
@@ -25,7 +28,8 @@ pub fn load_recipe(path: &Path, overrides: &[String], trust: &Trust) -> Result<N
     loader.with_requirements(tree)
 }
 
-/// Expands the requirements files that a tree names. This runs again after a matrix has set `pip`.
+/// Replaces each `-r FILE` and `-c FILE` under `pip` with the file's lines. This runs again for
+/// each entry of a `matrix`, because an entry may set `pip`.
 pub fn with_requirements(tree: Node, trust: &Trust) -> Result<Node> {
     RecipeLoader::new(trust).with_requirements(tree)
 }
@@ -37,7 +41,7 @@ pub struct ExpandedRequirements {
     pub constraints: Vec<Node>,
 }
 
-/// Expands the requirements files that `items` name.
+/// Replaces each `-r FILE` and `-c FILE` among `items` with the file's lines.
 pub fn expand_requirements(items: &[Node], trust: &Trust) -> Result<ExpandedRequirements> {
     RecipeLoader::new(trust).expand_requirements(items)
 }
@@ -92,12 +96,12 @@ impl<'a> RecipeLoader<'a> {
         path: &Path,
         read: impl FnOnce(&mut Self, Arc<SourceText>) -> Result<T>,
     ) -> Result<T> {
-        let source = files::read_source(path, MAX_BYTES)?;
-        let identity = path
+        let source = files::read_source(path, MAX_FILE_BYTES)?;
+        let canonical_path = path
             .canonicalize()
             .ok_or_log("resolve an included file")
             .unwrap_or_else(|| path.to_owned());
-        if self.open_files.contains(&identity) {
+        if self.open_files.contains(&canonical_path) {
             return Err(Error::input(
                 format!("{} includes itself", source.name),
                 "remove the `extends` or `-r` that forms the cycle",
@@ -110,7 +114,7 @@ impl<'a> RecipeLoader<'a> {
                 "merge some of the files",
             ));
         }
-        self.open_files.push(identity);
+        self.open_files.push(canonical_path);
         let result = read(self, source);
         self.open_files.pop();
         result
@@ -183,12 +187,12 @@ impl<'a> RecipeLoader<'a> {
         for item in items {
             let text = item.text().unwrap_or_default();
             let node_for = |text| Node::text_at(text, &item.span);
-            if let Some((kind, name)) =
+            if let Some((option, file_name)) =
                 leading_option(text, &["--requirement", "-r", "--constraint", "-c"])
             {
-                let file = self.load_requirements_file(item, name)?;
+                let file = self.load_requirements_file(item, file_name)?;
                 expanded.constraints.extend(file.constraints);
-                if ["--constraint", "-c"].contains(&kind) {
+                if ["--constraint", "-c"].contains(&option) {
                     // Options in a constraints file, such as an index, still apply to `pip`.
                     let (options, versions): (Vec<_>, _) = file
                         .requirements
@@ -237,8 +241,8 @@ pub fn locate_trust_error(node: &Node, permission: Result<()>) -> Result<()> {
     permission.map_err(|error| error.with_span(node.span.clone()))
 }
 
-/// Checks that the recipe may read the installers and archives that it and its stages name with
-/// `file`.
+/// Checks that the recipe may read each local `cuda.file` and `cudnn.file`, including those of its
+/// stages.
 pub fn allow_installers(tree: &Node, trust: &Trust) -> Result<()> {
     let stages = tree
         .get("stages")
@@ -277,7 +281,8 @@ pub fn resolve_relative(node: &Node, name: &str) -> Result<PathBuf> {
     Ok(Path::new(&node.span.source.name).with_file_name(name))
 }
 
-/// Points an error at `node`, which names a file, unless the error already has a span in that file.
+/// Makes an error underline `node`, the line that refers to a file. An error that already has a
+/// location is returned unchanged.
 pub fn point_at(error: Error, node: &Node) -> Error {
     match error.finding.span {
         Some(_) => error,

@@ -1,11 +1,13 @@
-//! Expands `matrix`, with which one file describes several images. Each entry is the file with some
-//! keys set, as if by `--set`.
+//! Expands `matrix`, with which one recipe (an image's YAML description) describes several images.
+//!
+//! An axis is a key with several values, such as `cuda: [12.9, 13.0]`. An entry is the recipe with
+//! one value chosen for each axis. `--only` selects entries.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::axis::{Axis, SelectorError, label, suggest};
+use super::axis::{Axis, SelectorError, label, suggestion_for};
 use super::merge::take_key;
 use super::node::{MapEntry, Node, NodeValue};
 use super::{load, overrides};
@@ -25,8 +27,8 @@ pub struct MatrixEntry {
     /// The entry's name, such as `cuda12.9-ubuntu24.04`. It is valid as a tag, as a folder name and
     /// in `--only`.
     pub name: String,
-    /// The parts of the name. There is one for each axis, unless that name would be too long or
-    /// ambiguous, in which case they are a prefix of it and a hash.
+    /// The parts of the name, one for each axis, such as `cuda12.9` and `ubuntu24.04`. A name that
+    /// is too long or not unique has two parts instead: the shortened name and a hash.
     pub name_parts: Vec<String>,
     /// Each key that the matrix varies, with its value in this entry.
     pub values: BTreeMap<String, String>,
@@ -37,7 +39,8 @@ pub struct MatrixEntry {
 /// The index of one value for each axis.
 type Combination = Vec<usize>;
 
-/// Maps the indexes of some axes to the indexes of the values that are accepted for them.
+/// A filter on combinations. Each key is an axis's index, and each value lists the indexes of the
+/// accepted values. An axis without a key accepts every value.
 type MatrixPattern = BTreeMap<usize, Vec<usize>>;
 
 fn matches_pattern(pattern: &MatrixPattern, combination: &Combination) -> bool {
@@ -145,8 +148,8 @@ impl Recipe {
 }
 
 impl ImageName {
-    /// Returns the image name of a matrix entry. `base` becomes `base:ENTRY`, and `base:v2` becomes
-    /// `base:v2-ENTRY`.
+    /// Returns the image name of a matrix entry. `app` becomes `app:ENTRY`, and `app:v2` becomes
+    /// `app:v2-ENTRY`.
     pub fn for_matrix_entry(&self, entry: &str) -> Result<Self> {
         let name = match self.reference().tag() {
             "latest" => format!("{}:{entry}", self.reference().repository()),
@@ -245,25 +248,26 @@ fn list_combinations(matrix: &Node, axes: &[Axis]) -> Result<Vec<Combination>> {
 fn parse_exclusion(exclusion: &Node, axes: &[Axis]) -> Result<MatrixPattern> {
     let mut pattern = MatrixPattern::new();
     for entry in exclusion.entries()? {
-        let index = Axis::find(axes, &entry.key)
+        let axis_index = Axis::find(axes, &entry.key)
             .map_err(|error| entry.key_node().error(error.message, error.fix))?;
-        let values_named_by = |node: &Node| {
-            axes[index]
+        let matching_values = |node: &Node| {
+            axes[axis_index]
                 .matching(&label(node))
                 .map_err(|error| node.error(error.message, error.fix))
         };
 
-        // A list is one value if the axis has that value. Otherwise it means any of its items.
+        // `[a, b]` first tries to match an axis value that is itself that list. Otherwise it means
+        // `a` or `b`.
         let items = entry.node.items();
-        let values = match values_named_by(&entry.node) {
+        let values = match matching_values(&entry.node) {
             Err(_) if items.len() > 1 => items
                 .iter()
-                .map(values_named_by)
+                .map(matching_values)
                 .collect::<Result<Vec<_>>>()?
                 .concat(),
             result => result?,
         };
-        pattern.insert(index, values);
+        pattern.insert(axis_index, values);
     }
     Ok(pattern)
 }
@@ -289,7 +293,7 @@ fn apply_combination(
 
 /// Returns the parts of each combination's name.
 fn name_parts(axes: &[Axis], combinations: &[Combination]) -> Vec<Vec<String>> {
-    let describe =
+    let format_each_axis =
         |combination: &Combination, format_value: fn(&Axis, usize) -> String| -> Vec<String> {
             axes.iter()
                 .zip(combination)
@@ -298,19 +302,20 @@ fn name_parts(axes: &[Axis], combinations: &[Combination]) -> Vec<Vec<String>> {
         };
     let names: Vec<_> = combinations
         .iter()
-        .map(|combination| describe(combination, Axis::name_part).join("-"))
+        .map(|combination| format_each_axis(combination, Axis::name_part).join("-"))
         .collect();
 
     let mut parts = Vec::new();
     for (name, combination) in names.iter().zip(combinations) {
         let is_unique = names.iter().filter(|other| *other == name).count() == 1;
         if name.len() <= MAX_NAME_LENGTH && is_unique {
-            parts.push(describe(combination, Axis::name_part));
+            parts.push(format_each_axis(combination, Axis::name_part));
             continue;
         }
         // A hash tells apart values such as `numpy<2` and `numpy>=2`, which give the same name.
-        let labels = describe(combination, |axis, value| label(&axis.values()[value]));
+        let labels = format_each_axis(combination, |axis, value| label(&axis.values()[value]));
         let hash = Sha256::of(labels.join("\n")).short();
+        // 9 characters are reserved for a `-` and 8 digits of the hash.
         parts.push(vec![
             name.chars().take(MAX_NAME_LENGTH - 9).collect(),
             hash[..8].into(),
@@ -330,7 +335,7 @@ fn select_entries(
     let to_error =
         |error: SelectorError| Error::input(format!("`--only`: {}", error.message), error.fix);
     let mut pattern = MatrixPattern::new();
-    let mut named = Vec::new();
+    let mut selected_by_name = Vec::new();
     for selector in only {
         if let Some((key, value)) = selector.split_once('=') {
             let axis = Axis::find(axes, key).map_err(to_error)?;
@@ -342,19 +347,19 @@ fn select_entries(
             .iter()
             .position(|name| name.eq_ignore_ascii_case(selector.trim()))
         {
-            named.push(index);
+            selected_by_name.push(index);
         } else {
             let message = format!("`--only`: the matrix has no entry `{selector}`");
             return Err(Error::input(
                 message,
-                suggest(selector, names.iter().cloned()),
+                suggestion_for(selector, names.iter().cloned()),
             ));
         }
     }
 
     let is_selected = |index: &usize| {
         matches_pattern(&pattern, &combinations[*index])
-            && (named.is_empty() || named.contains(index))
+            && (selected_by_name.is_empty() || selected_by_name.contains(index))
     };
     let selected: Vec<_> = (0..combinations.len()).filter(is_selected).collect();
     if selected.is_empty() {

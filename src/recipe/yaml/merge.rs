@@ -1,4 +1,5 @@
-//! Edits and merges YAML trees.
+//! Edits and merges the YAML trees of recipes, the files that describe images. `extends` merges a
+//! recipe into its parent, and `--set` merges one key into a recipe.
 
 use super::node::{Node, NodeValue};
 use crate::recipe::parse::keys;
@@ -38,34 +39,39 @@ pub fn merge(base: &mut Node, overlay: Node, lists: ListMerge) {
     merge_keys(base, overlay, lists, false);
 }
 
-/// Merges one level of two trees. `keys_are_names` is set for a map whose keys the user chooses, so
-/// that a stage named `tools` is not treated as the list `tools`.
-fn merge_keys(base: &mut Node, overlay: Node, lists: ListMerge, keys_are_names: bool) {
+/// Merges one level of two trees. `keys_are_user_defined` is true inside `stages` and
+/// `apt-sources`, so that a stage named `tools` is not mistaken for the list `cuda.tools`.
+fn merge_keys(base: &mut Node, overlay: Node, lists: ListMerge, keys_are_user_defined: bool) {
     match (&mut base.value, overlay.value) {
-        (NodeValue::Map(entries), NodeValue::Map(newer)) => {
-            let inherited = entries.len();
-            for entry in newer {
-                match entries[..inherited]
+        (NodeValue::Map(base_entries), NodeValue::Map(overlay_entries)) => {
+            let base_count = base_entries.len();
+            for entry in overlay_entries {
+                match base_entries[..base_count]
                     .iter_mut()
-                    .find(|old| old.key == entry.key)
+                    .find(|base_entry| base_entry.key == entry.key)
                 {
-                    Some(old) if keys_are_names => merge(&mut old.node, entry.node, lists),
-                    Some(old) if ["stages", "apt-sources"].contains(&entry.key.as_str()) => {
-                        merge_keys(&mut old.node, entry.node, lists, true)
+                    Some(base_entry) if keys_are_user_defined => {
+                        merge(&mut base_entry.node, entry.node, lists)
                     }
-                    Some(old)
+                    Some(base_entry) if ["stages", "apt-sources"].contains(&entry.key.as_str()) => {
+                        merge_keys(&mut base_entry.node, entry.node, lists, true)
+                    }
+                    Some(base_entry)
                         if lists == ListMerge::Append
-                            && keys::LISTS.contains(&entry.key.as_str()) =>
+                            && keys::APPENDED_LISTS.contains(&entry.key.as_str()) =>
                     {
-                        old.node.value =
-                            NodeValue::List([old.node.items(), entry.node.items()].concat());
+                        base_entry.node.value =
+                            NodeValue::List([base_entry.node.items(), entry.node.items()].concat());
                     }
-                    // A variable, or a key that a matrix varies, may have the name of a list.
-                    Some(old) if ["env", "labels", "matrix"].contains(&entry.key.as_str()) => {
-                        merge(&mut old.node, entry.node, ListMerge::Replace)
+                    // The keys inside these maps are never appended to, even if one is called `apt`
+                    // or `pip`.
+                    Some(base_entry)
+                        if ["env", "labels", "matrix"].contains(&entry.key.as_str()) =>
+                    {
+                        merge(&mut base_entry.node, entry.node, ListMerge::Replace)
                     }
-                    Some(old) => merge(&mut old.node, entry.node, lists),
-                    None => entries.push(entry),
+                    Some(base_entry) => merge(&mut base_entry.node, entry.node, lists),
+                    None => base_entries.push(entry),
                 }
             }
         }

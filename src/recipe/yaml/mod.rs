@@ -1,5 +1,6 @@
-//! Represents a recipe as a YAML tree that keeps the span of each value. `extends`, `--set` and
-//! `matrix` are applied to this tree before it is parsed.
+//! Represents a recipe (an image's YAML description) as a tree that keeps each value's position in
+//! its file. Inheritance (`extends`), command-line overrides (`--set`) and variants (`matrix`) are
+//! applied to this tree before it is parsed.
 
 pub mod axis;
 pub mod load;

@@ -1,5 +1,5 @@
-//! Defines the YAML tree. Every value keeps its span, for error messages, and every scalar is kept
-//! as text.
+//! Defines the YAML tree of a recipe (an image's YAML description). Every scalar is kept as text.
+//! Every value keeps its span, which is its position in the file, for error messages.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -14,7 +14,7 @@ use crate::model::{Error, Result, Span, closest_match, join_words};
 use crate::recipe::parse::keys::SectionKeys;
 
 /// The hint for text that holds U+00A0.
-pub const NO_BREAK_SPACE: &str =
+pub const NO_BREAK_SPACE_HINT: &str =
     "replace the no-break space with a plain one; text copied from a web page often has them";
 
 /// A YAML value and the span where it is written.
@@ -74,7 +74,8 @@ impl Node {
         error_at(&self.span, message, fix)
     }
 
-    /// Returns the error for an item such as the `<2` of `[numpy>=1.26,<2]`.
+    /// Returns the error for a requirement that YAML split at a comma. `[numpy>=1.26,<2]` is a list
+    /// of two items, and this node is the `<2`.
     pub fn comma_split_error(&self, example: &str) -> Error {
         let text = self.text().unwrap_or_default();
         let message = format!(
@@ -104,7 +105,8 @@ impl Node {
         matches!(self.value, NodeValue::Map(_))
     }
 
-    /// Follows a dotted path of keys and list indexes.
+    /// Returns the node at a path such as `cuda.version` or `targets.0`, even if its value is
+    /// empty.
     pub fn find(&self, path: &str) -> Option<&Self> {
         path.split('.').try_fold(self, |node, segment| {
             match (&node.value, segment.parse::<usize>()) {
@@ -174,8 +176,8 @@ impl Node {
         };
         let key = entry.key_node();
         Err(
-            match keys.reserved.iter().find(|(name, _)| *name == entry.key) {
-                Some((name, instead)) => key.error(format!("a recipe has no `{name}`"), *instead),
+            match keys.unsupported.iter().find(|(name, _)| *name == entry.key) {
+                Some((name, advice)) => key.error(format!("a recipe has no `{name}`"), *advice),
                 None if entry.key.contains(':') => key.error(
                     format!("unknown key `{}`", entry.key),
                     "put a space after the colon",
@@ -185,12 +187,12 @@ impl Node {
         )
     }
 
-    /// Returns the error for a value that is not among `known`, with a suggestion. `what` names the
-    /// kind of value.
-    pub fn unknown_value_error(&self, what: &str, known: &[impl AsRef<str>]) -> Error {
+    /// Returns the error "unknown `kind` …", with a suggestion from `known`. `kind` is a noun such
+    /// as `profile`.
+    pub fn unknown_value_error(&self, kind: &str, known: &[impl AsRef<str>]) -> Error {
         let input = self.multiline_text().unwrap_or_default();
         let fix = match closest_match(input, known.iter().map(AsRef::as_ref)) {
-            _ if input.contains('\u{a0}') => NO_BREAK_SPACE.to_owned(),
+            _ if input.contains('\u{a0}') => NO_BREAK_SPACE_HINT.to_owned(),
             Some(closest) => format!("did you mean `{closest}`?"),
             None => format!(
                 "use {}",
@@ -200,7 +202,7 @@ impl Node {
                 )
             ),
         };
-        self.error(format!("unknown {what} `{input}`"), fix)
+        self.error(format!("unknown {kind} `{input}`"), fix)
     }
 
     /// Returns the text of a scalar, which may have several lines.
@@ -242,17 +244,17 @@ impl Node {
             .map_err(|error: T::Err| self.error(error.to_string(), fix))
     }
 
-    /// Parses the text as a variant of an enum. `what` names the kind of value in the error.
-    pub fn parse_enum<T: FromStr + Display + VariantArray>(&self, what: &str) -> Result<T> {
+    /// Parses the text as a variant of an enum. `kind` is a noun for the error, such as `profile`.
+    pub fn parse_enum<T: FromStr + Display + VariantArray>(&self, kind: &str) -> Result<T> {
         let names = || T::VARIANTS.iter().map(T::to_string).collect::<Vec<_>>();
         self.text()?
             .replace('_', "-")
             .parse()
-            .map_err(|_| self.unknown_value_error(what, &names()))
+            .map_err(|_| self.unknown_value_error(kind, &names()))
     }
 
     /// Returns the value as a boolean, if it is a word such as `true`, `no` or `none`.
-    pub fn as_flag(&self) -> Option<bool> {
+    pub fn as_bool(&self) -> Option<bool> {
         match self.text().ok()?.to_lowercase().as_str() {
             "true" | "yes" | "on" => Some(true),
             "false" | "no" | "off" | "none" => Some(false),
@@ -265,7 +267,7 @@ impl Node {
         let Some(node) = self.get(key) else {
             return Ok(false);
         };
-        node.as_flag().ok_or_else(|| {
+        node.as_bool().ok_or_else(|| {
             node.error(
                 format!("`{key}` must be a boolean"),
                 "write `true` or `false`",
@@ -277,7 +279,7 @@ impl Node {
 /// Returns an error that underlines `span`. If showing those lines could reveal a password or a
 /// token, the error gives only the line number.
 pub fn error_at(span: &Span, message: impl Into<String>, fix: impl Into<String>) -> Error {
-    static SECRET_URL: LazyLock<Regex> =
+    static URL_WITH_PASSWORD_OR_QUERY: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"://[^\s`]*[@?][^\s`]*").expect("a literal pattern"));
     let message = message.into();
     let text = &span.source.text;
@@ -291,10 +293,17 @@ pub fn error_at(span: &Span, message: impl Into<String>, fix: impl Into<String>)
         .lines()
         .skip(span.line() - 1)
         .take(line_count)
-        .any(|line| SECRET_URL.is_match(line))
+        .any(|line| URL_WITH_PASSWORD_OR_QUERY.is_match(line))
     {
-        return Error::input(SECRET_URL.replace_all(&message, "://…"), fix).with_span(span.clone());
+        return Error::input(
+            URL_WITH_PASSWORD_OR_QUERY.replace_all(&message, "://…"),
+            fix,
+        )
+        .with_span(span.clone());
     }
     let message = format!("{}, line {}: {message}", span.source.name, span.line());
-    Error::input(SECRET_URL.replace_all(&message, "://…"), fix)
+    Error::input(
+        URL_WITH_PASSWORD_OR_QUERY.replace_all(&message, "://…"),
+        fix,
+    )
 }

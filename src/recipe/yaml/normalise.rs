@@ -1,5 +1,5 @@
-//! Rewrites the different ways to write a key to one form, so that merging and parsing have to
-//! handle only that form.
+//! Rewrites the shorthands in a recipe (an image's YAML description), so that merging and parsing
+//! see only one form. For example, `CUDA: 12.9` becomes `cuda: {version: 12.9}`.
 
 use std::collections::HashSet;
 
@@ -48,7 +48,7 @@ fn normalise_frameworks(frameworks: &mut Node) -> Result<()> {
         if item.is_map() {
             entries.extend(item.entries()?.iter().cloned());
         } else {
-            entries.push(framework_entry(item)?);
+            entries.push(parse_framework_item(item)?);
         }
     }
     for entry in &mut entries {
@@ -63,7 +63,7 @@ fn normalise_frameworks(frameworks: &mut Node) -> Result<()> {
 }
 
 /// Turns a list item such as `torch`, `torch 2.9` or `torch>=2.9` into a map entry.
-fn framework_entry(item: &Node) -> Result<MapEntry> {
+fn parse_framework_item(item: &Node) -> Result<MapEntry> {
     let text = item.text()?;
     let (name, version) = text.split_at(
         text.find(|c: char| !c.is_alphabetic())
@@ -72,7 +72,7 @@ fn framework_entry(item: &Node) -> Result<MapEntry> {
     if text.starts_with(['<', '>', '=', '!', '~']) {
         return Err(item.comma_split_error("torch>=2.8,<2.10"));
     }
-    // conda writes `torch=2.9`, and Docker `torch:2.9`.
+    // Also accept conda's style, `torch=2.9`, and Docker's style, `torch:2.9`.
     let version = version.trim();
     let version = version
         .strip_prefix([':', '='])
@@ -111,8 +111,8 @@ fn normalise_keys(node: &mut Node) -> Result<()> {
         NodeValue::Map(entries) => {
             for entry in entries.iter_mut() {
                 entry.key = match entry.key.split_once('.') {
-                    // A matrix names a variable as `env.NAME`.
-                    Some((first, variable)) if first.eq_ignore_ascii_case("env") => {
+                    // Under `matrix`, a variable is written `env.NAME`, and NAME keeps its case.
+                    Some((section, variable)) if section.eq_ignore_ascii_case("env") => {
                         format!("env.{variable}")
                     }
                     _ => entry.key.to_lowercase().replace('_', "-"),

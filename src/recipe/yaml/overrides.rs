@@ -1,5 +1,9 @@
-//! Applies `--set KEY=VALUE` to a recipe's tree. The value is YAML, and an empty value removes the
-//! key.
+//! Applies the command line's `--set KEY=VALUE` to a recipe's tree. The value is YAML, and an empty
+//! value removes the key.
+//!
+//! A recipe is the YAML file that describes an image, and its tree is the parsed YAML. A patch is a
+//! tree with only the overridden key. A matrix makes one recipe describe several images, which are
+//! its entries.
 
 use std::sync::Arc;
 
@@ -11,8 +15,8 @@ use crate::model::{Error, Result, SourceText};
 use crate::recipe::parse::keys;
 
 const MAX_KEY_SEGMENTS: usize = 5;
-/// The file name that the spans of overridden values have.
-const SOURCE: &str = "--set";
+/// The file name that errors show for a value from `--set`.
+const OVERRIDE_FILE_NAME: &str = "--set";
 
 pub fn apply(mut tree: Node, overrides: &[String]) -> Result<Node> {
     for text in overrides {
@@ -23,7 +27,7 @@ pub fn apply(mut tree: Node, overrides: &[String]) -> Result<Node> {
 
 /// Returns whether a value was given with `--set`.
 pub fn is_overridden(node: &Node) -> bool {
-    node.span.source.name == SOURCE
+    node.span.source.name == OVERRIDE_FILE_NAME
 }
 
 /// Returns a tree with the keys and values that one override sets.
@@ -35,10 +39,10 @@ pub fn as_tree(text: &str) -> Result<Node> {
 pub fn set_key(tree: &mut Node, assignment: &MapEntry) -> Result<()> {
     let patch = to_patch(assignment)?;
     if matches!(assignment.node.value, NodeValue::Empty) {
-        return remove(Some(tree), &patch, &[], key_segments(&assignment.key).len());
+        return remove_key(Some(tree), &patch, &[], key_segments(&assignment.key).len());
     }
-    // A list replaces the old one. The old list of frameworks has been normalised to a map, which
-    // would be merged instead, so it is removed first.
+    // A new list must replace the old list. But `frameworks` is stored as a map, and maps are
+    // merged, so the old value is removed first.
     if assignment.key.eq_ignore_ascii_case("frameworks") && !assignment.node.is_map() {
         take_key(tree, "frameworks");
     }
@@ -121,7 +125,7 @@ fn parse_override(text: &str) -> Result<MapEntry> {
         }
     };
     let parsed = Node::parse(&Arc::new(SourceText {
-        name: SOURCE.into(),
+        name: OVERRIDE_FILE_NAME.into(),
         text: format!("{key}: {value}"),
     }))?;
     let [entry] = parsed.entries()? else {
@@ -143,19 +147,20 @@ fn parse_override(text: &str) -> Result<MapEntry> {
 
 /// Removes the key that is `depth` levels deep in `patch`, below the keys in `parents`. The key
 /// need not be present in `tree`, but it must be one that a recipe can have.
-fn remove(tree: Option<&mut Node>, patch: &Node, parents: &[&str], depth: usize) -> Result<()> {
+fn remove_key(tree: Option<&mut Node>, patch: &Node, parents: &[&str], depth: usize) -> Result<()> {
     let Some(entry) = patch.entries()?.first() else {
         return Ok(());
     };
-    let in_recipe = if let ["stages", _, rest @ ..] = parents {
+    // A stage, under `stages.NAME`, accepts the same keys as the top level.
+    let parents_within_stage = if let ["stages", _, rest @ ..] = parents {
         rest
     } else {
         parents
     };
-    match in_recipe {
+    match parents_within_stage {
         [] => patch.check_keys(&keys::TOP_LEVEL)?,
         ["cuda"] => patch.check_keys(&keys::CUDA)?,
-        ["cudnn"] => patch.check_keys(&keys::INSTALLABLE)?,
+        ["cudnn"] => patch.check_keys(&keys::TOOLKIT_OR_CUDNN)?,
         ["python"] => patch.check_keys(&keys::PYTHON)?,
         ["frameworks"] => {
             entry.key_node().parse_enum::<Framework>("framework")?;
@@ -171,10 +176,10 @@ fn remove(tree: Option<&mut Node>, patch: &Node, parents: &[&str], depth: usize)
         }
     }
 
-    // The keys of a matrix keep their dots.
+    // Under `matrix`, `cuda.profile` is one key, so there is no deeper level.
     if depth > 1 && parents != ["matrix"] {
         let subtree = tree.and_then(|tree| child_mut(tree, &entry.key));
-        return remove(
+        return remove_key(
             subtree,
             &entry.node,
             &[parents, &[&entry.key]].concat(),

@@ -1,4 +1,5 @@
-//! Parses YAML text into a tree, serialises a tree, and explains syntax errors.
+//! Parses the text of a recipe (an image's YAML description) into a tree, serialises a tree, and
+//! explains syntax errors. A span is a position in the text.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -8,13 +9,13 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
 use serde_saphyr::{Location, NonFiniteFloatPolicy, Spanned};
 
-use super::node::{MapEntry, NO_BREAK_SPACE, Node, NodeValue, error_at};
+use super::node::{MapEntry, NO_BREAK_SPACE_HINT, Node, NodeValue, error_at};
 use crate::model::{Error, Result, SourceText, Span};
 
-/// The limit on the values in a recipe and all that it includes. Merging and checking take time
-/// that is quadratic in their number.
+/// The limit on the number of values in a recipe and its included files. Merging and checking take
+/// quadratic time in that number.
 pub const MAX_VALUES: usize = 10_000;
-const MAX_LEVELS: usize = 16;
+const MAX_NESTING_LEVELS: usize = 16;
 /// The limit on the size of all scalars, with aliases expanded.
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
@@ -23,10 +24,11 @@ impl Node {
         let options = serde_saphyr::options! {
             budget: serde_saphyr::budget! {
                 max_nodes: MAX_VALUES,
-                max_depth: MAX_LEVELS,
+                max_depth: MAX_NESTING_LEVELS,
                 max_total_scalar_bytes: MAX_TEXT_BYTES,
             },
-            // A commit such as `12e45678` is text, not a number too large to hold.
+            // A git commit such as `12e45678` looks like a float that overflows. It must not be an
+            // error.
             non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
         };
         match serde_saphyr::from_str_with_options::<Spanned<RawYaml>>(&source.text, options) {
@@ -37,7 +39,7 @@ impl Node {
 
     fn from_raw(raw: Spanned<RawYaml>, source: &Arc<SourceText>) -> Self {
         let span = span_at(raw.defined, source);
-        let entry = |(key, node): (Spanned<String>, _)| MapEntry {
+        let convert_entry = |(key, node): (Spanned<String>, _)| MapEntry {
             span: span_at(key.defined, source),
             key: key.value,
             node: Self::from_raw(node, source),
@@ -59,7 +61,9 @@ impl Node {
                     .map(|item| Self::from_raw(item, source))
                     .collect(),
             ),
-            RawYaml::Map(entries) => NodeValue::Map(entries.into_iter().map(entry).collect()),
+            RawYaml::Map(entries) => {
+                NodeValue::Map(entries.into_iter().map(convert_entry).collect())
+            }
         };
         Self { value, span }
     }
@@ -84,7 +88,7 @@ fn span_at(location: Location, source: &Arc<SourceText>) -> Span {
 /// Returns the error for a file that exceeds the limits on depth or size.
 pub fn too_large_error(name: &str) -> Error {
     let fix = format!(
-        "keep within {MAX_LEVELS} levels and {MAX_VALUES} values, \
+        "keep within {MAX_NESTING_LEVELS} levels and {MAX_VALUES} values, \
          counting aliases and included files"
     );
     Error::input(
@@ -127,10 +131,10 @@ fn syntax_error(error: &serde_saphyr::Error, source: &Arc<SourceText>) -> Error 
 /// Looks for a common typo on the line where the parser failed and on the line before, since the
 /// parser often notices an error one line late. Returns the typo's span and a fix.
 pub fn find_typo_near(span: &Span) -> Option<(Span, &'static str)> {
-    static TYPOS: LazyLock<[(Regex, &str); 7]> = LazyLock::new(|| {
+    static TYPO_PATTERNS: LazyLock<[(Regex, &str); 7]> = LazyLock::new(|| {
         [
             (r"^ *(\t)", "indent with spaces: YAML forbids tabs"),
-            (r"(\u{a0})", NO_BREAK_SPACE),
+            (r"(\u{a0})", NO_BREAK_SPACE_HINT),
             (
                 r"^(```)",
                 "remove the lines of backticks, which are Markdown's",
@@ -157,18 +161,22 @@ pub fn find_typo_near(span: &Span) -> Option<(Span, &'static str)> {
         }
         offset += line.len();
     }
-    code_lines.iter().rev().take(2).find_map(|(start, line)| {
-        let (typo, fix) = TYPOS
-            .iter()
-            .find_map(|(pattern, fix)| Some((pattern.captures(line)?.get(1)?, *fix)))?;
-        Some((
-            Span {
-                source: span.source.clone(),
-                range: start + typo.start()..start + typo.end(),
-            },
-            fix,
-        ))
-    })
+    code_lines
+        .iter()
+        .rev()
+        .take(2)
+        .find_map(|(line_offset, line)| {
+            let (typo, fix) = TYPO_PATTERNS
+                .iter()
+                .find_map(|(pattern, fix)| Some((pattern.captures(line)?.get(1)?, *fix)))?;
+            Some((
+                Span {
+                    source: span.source.clone(),
+                    range: line_offset + typo.start()..line_offset + typo.end(),
+                },
+                fix,
+            ))
+        })
 }
 
 impl Serialize for Node {
