@@ -1,4 +1,9 @@
-//! Holds the evidence in one report, and answers the questions that several checks ask about it.
+//! Defines the evidence that `cudabox doctor` parses from a report, and the queries that several
+//! checks share.
+//!
+//! A report is the text that is diagnosed: pasted output, or a capture. A capture is the output of
+//! cudabox's script that describes a machine or an image. A symptom is a known error message from
+//! `symptoms.toml`. A finding is an error, warning or note for the user.
 
 use std::cell::OnceCell;
 
@@ -71,7 +76,8 @@ impl<'a> Evidence<'a> {
         self.observed.env.get(name).map(String::as_str)
     }
 
-    /// Returns `finding` with the lines of the report that match `lines` as its output.
+    /// Returns `finding` with its `output` set to the report's lines that match the pattern
+    /// `lines`.
     pub fn quote_lines(&self, finding: Finding, lines: &Pattern) -> Finding {
         Finding {
             output: lines.matching_lines(self.text),
@@ -111,8 +117,8 @@ impl<'a> Evidence<'a> {
         let gpu_request = pattern!(
             r"--gpus|runtime[=: ]+nvidia|nvidia-docker|nvidia\.com/gpu|driver: nvidia|--nv\b|nvidia-container-cli"
         );
-        let is_inside = self.observed.driver.is_none() && self.is_in_container();
-        (is_inside
+        let is_in_driverless_container = self.observed.driver.is_none() && self.is_in_container();
+        (is_in_driverless_container
             || pattern!(r"\b(docker|podman)[ -](container )?(run|compose|build)\b")
                 .is_match(self.text))
             && !gpu_request.is_match(self.text)

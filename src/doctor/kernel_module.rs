@@ -1,5 +1,9 @@
 //! Checks the NVIDIA kernel module: why it is not loaded, and whether it matches the driver's
 //! libraries.
+//!
+//! A report is the text that is diagnosed: pasted output, or a capture. A capture is the output of
+//! cudabox's script that describes a machine or an image. A symptom is a known error message from
+//! `symptoms.toml`. A finding is an error, warning or note for the user.
 
 use std::collections::BTreeSet;
 
@@ -59,43 +63,43 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
     let no_headers = pattern!(
         r"^headers: no|kernel headers for kernel \S+ cannot be found|Unable to find the kernel source"
     );
-    let dkms = pattern!(r"^nvidia[\w-]*[/,] ?\d.*: (added|built|installed)");
-    let is_built = |kernel: &String| {
+    let dkms_status_line = pattern!(r"^nvidia[\w-]*[/,] ?\d.*: (added|built|installed)");
+    let is_built_for_kernel = |kernel: &String| {
         evidence.text.lines().any(|line| {
-            dkms.is_match(line) && line.contains(kernel) && line.contains(": installed")
+            dkms_status_line.is_match(line) && line.contains(kernel) && line.contains(": installed")
         })
     };
-    let has_dkms = dkms.is_match(evidence.text);
-    let is_unbuilt = has_dkms
+    let has_dkms = dkms_status_line.is_match(evidence.text);
+    let is_module_unbuilt = has_dkms
         && evidence
             .observed
             .kernel
             .as_ref()
             .map_or(!evidence.text.contains(": installed"), |kernel| {
-                !is_built(kernel)
+                !is_built_for_kernel(kernel)
             });
     let has_driver = has_dkms
         || driverless_capture.is_none()
         || pattern!(r"^.i +nvidia-(driver|dkms|kernel)|NVIDIA-SMI has failed")
             .is_match(evidence.text);
-    let manager = PackageManager::of(evidence.observed);
+    let package_manager = PackageManager::of(evidence.observed);
 
-    if has_driver && no_headers.is_match(evidence.text) && (is_unbuilt || !has_dkms) {
+    if has_driver && no_headers.is_match(evidence.text) && (is_module_unbuilt || !has_dkms) {
         let message = "the NVIDIA module cannot be built, because the running kernel's headers are \
             not installed";
         let fix = format!(
             "install the headers and build the module:\n  \
              {}\n  \
              sudo dkms autoinstall && sudo reboot",
-            manager.install_headers()
+            package_manager.install_headers()
         );
         return Some(evidence.quote_lines(error(message).with_fix(fix), no_headers));
     }
-    if is_unbuilt {
+    if is_module_unbuilt {
         let message = "dkms has not built the NVIDIA module for the running kernel";
         let fix = "build it, and upgrade the driver if that fails:\n  \
             sudo dkms autoinstall && sudo reboot";
-        return Some(evidence.quote_lines(error(message).with_fix(fix), dkms));
+        return Some(evidence.quote_lines(error(message).with_fix(fix), dkms_status_line));
     }
     if has_driver && secure_boot.is_match(evidence.text) {
         let message = "the NVIDIA module is not loaded, and Secure Boot refuses a module whose key \
@@ -114,7 +118,7 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
              echo 'blacklist nouveau' | sudo tee \
              /etc/modprobe.d/blacklist-nouveau.conf\n  \
              {} && sudo reboot",
-            manager.rebuild_initramfs()
+            package_manager.rebuild_initramfs()
         );
         return Some(evidence.quote_lines(error(message).with_fix(fix), nouveau));
     }
@@ -138,7 +142,8 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
 
 /// Returns the version of the driver's libraries, from their file names or from NVML's error.
 fn library_version(evidence: &Evidence) -> Option<DriverVersion> {
-    let names_driver_library = |line: &&str| line.contains("lib") && !line.contains("/compat/");
+    // Libraries under `/compat/` belong to cuda-compat, and not to the installed driver.
+    let mentions_driver_library = |line: &&str| line.contains("lib") && !line.contains("/compat/");
     let version = pattern!(
         r"lib(?:cuda|nvidia-ml)\.so\.(\d{3}\.[\d.]*\d)",
         r"NVML library version: <version>"
@@ -146,7 +151,7 @@ fn library_version(evidence: &Evidence) -> Option<DriverVersion> {
     evidence
         .text
         .lines()
-        .filter(names_driver_library)
+        .filter(mentions_driver_library)
         .find_map(|line| version.value(line)?.parse().ok())
 }
 
@@ -179,17 +184,17 @@ fn check_mixed_install(evidence: &Evidence) -> Option<Finding> {
     let mut versions: BTreeSet<_> = packages
         .filter_map(|(_, version)| DriverVersion::parse_prefix(version))
         .collect();
-    let unpackaged = library_version(evidence).filter(|library| {
+    let unpackaged_version = library_version(evidence).filter(|library| {
         !versions.is_empty()
             && !versions.iter().any(|packaged| {
                 packaged.major() == library.major() && packaged.minor() == library.minor()
             })
     });
-    versions.extend(unpackaged.clone());
+    versions.extend(unpackaged_version.clone());
     if versions.len() < 2 || matches!(evidence.observed.os, Some(Os::Windows)) {
         return None;
     }
-    let source = if unpackaged.is_some() {
+    let source = if unpackaged_version.is_some() {
         ", from packages and from a runfile"
     } else {
         ""

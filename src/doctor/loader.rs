@@ -1,4 +1,8 @@
 //! Checks environment variables and the dynamic loader's search path for settings that break CUDA.
+//!
+//! A report is the text that is diagnosed: pasted output, or a capture. A capture is the output of
+//! cudabox's script that describes a machine or an image. A finding is an error, warning or note
+//! for the user.
 
 use super::capture::{Capture, CapturedLibrary};
 use super::evidence::Evidence;
@@ -36,6 +40,7 @@ fn check_image_variables(evidence: &Evidence) -> Vec<Finding> {
     if !evidence.capture.as_ref().is_some_and(Capture::is_of_image) {
         return Vec::new();
     }
+    // `check_visible_devices` already checks `CUDA_VISIBLE_DEVICES`.
     let other_variables = evidence
         .observed
         .env
@@ -50,7 +55,7 @@ fn check_image_variables(evidence: &Evidence) -> Vec<Finding> {
     other_variables.filter_map(check_variable).collect()
 }
 
-fn is_in_stubs(file: &str) -> bool {
+fn is_in_stubs_folder(file: &str) -> bool {
     file.rsplit_once('/')
         .is_some_and(|(folder, _)| CudaFolder::of(folder) == Some(CudaFolder::Stubs))
 }
@@ -108,7 +113,7 @@ fn check_stub(evidence: &Evidence, libcuda: Option<&CapturedLibrary>) -> Option<
     let cause = Cause::StubLibraryLoaded;
     if evidence
         .env("LD_PRELOAD")
-        .is_some_and(|files| files.split([':', ' ']).any(is_in_stubs))
+        .is_some_and(|files| files.split([':', ' ']).any(is_in_stubs_folder))
     {
         let finding = Finding::error(
             cause,
@@ -119,7 +124,8 @@ fn check_stub(evidence: &Evidence, libcuda: Option<&CapturedLibrary>) -> Option<
         );
     }
     if evidence.capture.is_some() {
-        let stub = libcuda.filter(|library| library.is_stub || is_in_stubs(library.real_path))?;
+        let stub =
+            libcuda.filter(|library| library.is_stub || is_in_stubs_folder(library.real_path))?;
         let message = format!(
             "the first libcuda.so.1 that the loader finds, in {}, is the toolkit's stub",
             stub.folder
@@ -204,8 +210,8 @@ fn check_visible_devices(evidence: &Evidence) -> Option<Finding> {
 
 /// Checks whether the first index in `value` is beyond the machine's last GPU.
 fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
-    let index: usize = value.split(',').next()?.trim().parse().ok()?;
-    let captured_count = evidence.capture.as_ref().map(|capture| {
+    let gpu_index: usize = value.split(',').next()?.trim().parse().ok()?;
+    let captured_gpu_count = evidence.capture.as_ref().map(|capture| {
         capture
             .lines("gpus")
             .filter(|row| row.contains("MiB"))
@@ -214,7 +220,7 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
     let mentions_single_gpu = pattern!(
         r"(?i)\b(only|just|have|has|with|on) (have )?(a )?(one|1|single)[ -](nvidia )?(gpu|card)|只有一[张块个]|单卡"
     );
-    let mut count = captured_count
+    let mut count = captured_gpu_count
         .filter(|count| *count > 0)
         .or(evidence.observed.gpu_count);
     if count.is_none()
@@ -226,16 +232,16 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
 
     let prefix = format!("CUDA_VISIBLE_DEVICES is {value}");
     match count {
-        Some(count) if index >= count => {
+        Some(count) if gpu_index >= count => {
             let message = format!(
                 "{prefix}, but the last GPU is number {}",
                 count.saturating_sub(1)
             );
             Some(Finding::error(Cause::GpuHidden, message))
         }
-        None if index > 0 && evidence.capture.is_some() => {
+        None if gpu_index > 0 && evidence.capture.is_some() => {
             let message =
-                format!("{prefix}, which hides every GPU of a machine with {index} or fewer");
+                format!("{prefix}, which hides every GPU of a machine with {gpu_index} or fewer");
             Some(Finding::warning(Cause::GpuHidden, message))
         }
         _ => None,
@@ -250,9 +256,9 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
         ("libcublas.so.", "cuBLAS"),
         ("libnvJitLink.so.", "nvJitLink"),
     ] {
-        let project = format!("nvidia-{}", product.to_lowercase());
+        let wheel_name_prefix = format!("nvidia-{}", product.to_lowercase());
         let is_wheel = |name: &str| {
-            name.strip_prefix(&project)
+            name.strip_prefix(&wheel_name_prefix)
                 .is_some_and(|rest| ["", "-cu11", "-cu12", "-cu13"].contains(&rest))
         };
         for (_, wheel) in evidence
@@ -293,10 +299,10 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
                 Severity::Warning
             };
             let folder = library.folder;
-            let bundled = &wheel.version;
+            let bundled_version = &wheel.version;
             let message = format!(
                 "LD_LIBRARY_PATH puts {product} {version}, in {folder}, ahead of the \
-                 {bundled} that the framework bundles"
+                 {bundled_version} that the framework bundles"
             );
             let mut finding = with_library_line(
                 Finding::new(severity, Cause::LibraryShadowed, message),

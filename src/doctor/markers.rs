@@ -1,4 +1,7 @@
-//! Defines patterns for output that shows how far a program got, without pointing to a cause.
+//! Defines patterns for output that shows how far a CUDA program got, such as whether it found a
+//! GPU. None of the patterns identifies the cause of a failure.
+//!
+//! A framework is a library such as PyTorch, TensorFlow or JAX.
 
 use crate::model::facts::CompiledCode;
 use crate::model::{Pattern, pattern};
@@ -98,7 +101,8 @@ pub fn harmless_warning() -> &'static Pattern {
     )
 }
 
-/// Returns the architectures for which a framework says that it has kernels.
+/// Returns the GPU architectures that a framework lists in `text`, such as `sm_80 sm_86
+/// compute_86`.
 pub fn listed_kernels(text: &str) -> Option<CompiledCode> {
     let list = pattern!(
         r"(?:capabilities|[Aa]rchitectures:|^kernels:|\[)\s*((?:'?(?:sm|compute)_\d+[af]?'?,?\s*)+)"

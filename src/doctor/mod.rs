@@ -4,6 +4,10 @@
 //! Evidence is ranked in this order: a platform that cannot run CUDA, error messages that have one
 //! cause, violations of `check`'s rules, error messages that have several causes, versions that are
 //! mentioned in passing, and weak hints.
+//!
+//! A capture is the output of cudabox's script that describes a machine or an image. A setup is the
+//! GPUs, driver and software of one machine or image. A finding is an error, warning or note for
+//! the user.
 
 pub mod capture;
 pub mod diff;
@@ -85,29 +89,29 @@ fn decide_verdict(evidence: &Evidence, findings: &mut Vec<Finding>) -> Diagnosis
         return DiagnosisVerdict::NothingAboutCuda;
     }
 
-    let program_errors = markers::program_error().matching_lines(evidence.text);
-    if !program_errors.is_empty() {
+    let program_error_lines = markers::program_error().matching_lines(evidence.text);
+    if !program_error_lines.is_empty() {
         let message = "the program reached the GPU, so this error comes from the program, not from \
             the setup";
         let fix = "if memory ran out, use a smaller batch or model; otherwise run the program with \
             CUDA_LAUNCH_BLOCKING=1 to find the line that fails";
         let note = Finding::note(Cause::ProgramFault, message).with_fix(fix);
         findings.push(Finding {
-            output: program_errors,
+            output: program_error_lines,
             ..note
         });
         return DiagnosisVerdict::Healthy;
     }
 
     let unexplained = evidence.error_lines();
-    let harmless = markers::harmless_warning().matching_lines(evidence.text);
-    if !harmless.is_empty() && unexplained.is_empty() && !evidence.cuda_fails {
+    let harmless_lines = markers::harmless_warning().matching_lines(evidence.text);
+    if !harmless_lines.is_empty() && unexplained.is_empty() && !evidence.cuda_fails {
         let note = Finding::note(
             Cause::Harmless,
             "this message is harmless: working setups print it too",
         );
         findings.push(Finding {
-            output: harmless,
+            output: harmless_lines,
             ..note.with_fix("nothing needs to be done about it")
         });
         return DiagnosisVerdict::Healthy;
@@ -171,8 +175,8 @@ fn next_command(evidence: &Evidence) -> &'static str {
     }
 }
 
-/// Returns the likely cause of a check that failed with `output` in an image that had `gpus`
-/// attached.
+/// Returns the likely cause of a failed test in an image. `output` is what the test printed, and
+/// `gpus` are the compute capabilities of the GPUs that were attached.
 pub fn cause_in_image(output: &str, gpus: &[Sm]) -> Option<Cause> {
     // When no GPU is attached, a missing driver is expected and is not the cause.
     let mut causes = symptoms::find_in(output)
@@ -191,7 +195,7 @@ pub fn cause_in_image(output: &str, gpus: &[Sm]) -> Option<Cause> {
 /// Returns the name and value of each version that the report states, from the OS up to the
 /// frameworks. The names are JSON keys.
 pub fn stated_facts(observed: &ObservedSetup) -> Vec<(&'static str, String)> {
-    let package = |name: &str| {
+    let package_version = |name: &str| {
         Some(
             observed
                 .python_packages
@@ -202,6 +206,7 @@ pub fn stated_facts(observed: &ObservedSetup) -> Vec<(&'static str, String)> {
                 .to_owned(),
         )
     };
+    // A name that ends in `...` was truncated by the tool that printed it.
     let gpu = match observed.gpu_names.as_slice() {
         [only] if !only.ends_with("...") => Some(only.clone()),
         _ => None,
@@ -232,7 +237,7 @@ pub fn stated_facts(observed: &ObservedSetup) -> Vec<(&'static str, String)> {
                 .as_ref()
                 .map(|python| python.series().to_string()),
         ),
-        ("torch", package("torch")),
+        ("torch", package_version("torch")),
         (
             "torch_cuda",
             observed
@@ -242,9 +247,9 @@ pub fn stated_facts(observed: &ObservedSetup) -> Vec<(&'static str, String)> {
         ),
         (
             "tensorflow",
-            package("tensorflow").or_else(|| package("tensorflow-gpu")),
+            package_version("tensorflow").or_else(|| package_version("tensorflow-gpu")),
         ),
-        ("jax", package("jax")),
+        ("jax", package_version("jax")),
     ];
     facts
         .into_iter()

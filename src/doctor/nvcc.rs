@@ -1,4 +1,7 @@
 //! Checks whether a build uses the right nvcc.
+//!
+//! An extension is a Python package with CUDA code that is compiled at installation. A finding is
+//! an error, warning or note for the user.
 
 use super::evidence::Evidence;
 use super::observe::Os;
@@ -11,20 +14,19 @@ pub fn check_extension_build(evidence: &Evidence) -> Option<Finding> {
     let failure = pattern!(
         r"Error (compiling objects for|building) extension|nvcc(\.exe)?' failed with exit"
     );
-    let nvcc = evidence
+    let nvcc_series = evidence
         .observed
         .toolkits
         .first()
         .filter(|toolkit| toolkit.has_nvcc)?
         .version
         .series();
-    let torch_cuda = evidence
-        .observed
-        .torch_cuda
-        .as_ref()
-        .filter(|cuda| cuda.major() != nvcc.major() && failure.is_match(evidence.text))?;
+    let torch_cuda =
+        evidence.observed.torch_cuda.as_ref().filter(|cuda| {
+            cuda.major() != nvcc_series.major() && failure.is_match(evidence.text)
+        })?;
     let message = format!(
-        "an extension is compiled with nvcc {nvcc}, but torch was built with CUDA {torch_cuda}"
+        "an extension is compiled with nvcc {nvcc_series}, but torch was built with CUDA {torch_cuda}"
     );
     Some(evidence.quote_lines(
         Finding::error(Cause::FrameworkToolkitMismatch, message),
@@ -46,16 +48,16 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
         );
     }
 
-    let (used, others) = evidence
+    let (nvcc_in_use, other_toolkits) = evidence
         .observed
         .toolkits
         .split_first()
         .filter(|(first, _)| first.has_nvcc)?;
-    let used = used.version.series();
+    let nvcc_in_use = nvcc_in_use.version.series();
     let versions_in_paths = pattern!(r"/usr/local/cuda-(\d+\.\d)")
         .values(evidence.text)
         .filter_map(CudaVersion::parse_prefix);
-    let intended = others
+    let intended_series = other_toolkits
         .iter()
         .filter(|toolkit| toolkit.has_nvcc)
         .map(|toolkit| toolkit.version.series())
@@ -65,7 +67,8 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
         pattern!(r"/usr/bin/nvcc|/usr/lib/nvidia-cuda-toolkit|Found CUDAToolkit: /usr/include")
             .is_match(evidence.text);
     // Several toolkits are often installed side by side, and an older default may be deliberate.
-    if intended <= used || !(is_distro_nvcc || (evidence.cuda_fails && evidence.capture.is_none()))
+    if intended_series <= nvcc_in_use
+        || !(is_distro_nvcc || (evidence.cuda_fails && evidence.capture.is_none()))
     {
         return None;
     }
@@ -84,8 +87,9 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
         Severity::Warning
     };
 
-    let message = format!("the nvcc in use is {used}, although CUDA {intended} is installed");
-    let home = format!("/usr/local/cuda-{intended}");
+    let message =
+        format!("the nvcc in use is {nvcc_in_use}, although CUDA {intended_series} is installed");
+    let home = format!("/usr/local/cuda-{intended_series}");
     let mut fix = format!(
         "put the intended toolkit first on PATH, then do a clean build:\n  \
          export CUDA_HOME={home} CUDACXX={home}/bin/nvcc PATH={home}/bin:$PATH"

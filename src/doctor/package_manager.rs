@@ -1,4 +1,7 @@
 //! Builds the package manager commands that `doctor` suggests on each OS.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A CUDA series is a major and
+//! minor version, such as 12.9.
 
 use super::observe::{ObservedSetup, Os};
 
@@ -16,8 +19,8 @@ impl PackageManager {
     /// Returns the setup's package manager. An unknown OS is assumed to be Ubuntu, the most common
     /// one.
     pub fn of(observed: &ObservedSetup) -> Self {
-        let id = observed.os.as_ref().map(Os::id).unwrap_or_default();
-        match id.split([' ', '-']).next().unwrap_or_default() {
+        let os_id = observed.os.as_ref().map(Os::id).unwrap_or_default();
+        match os_id.split([' ', '-']).next().unwrap_or_default() {
             "windows" => Self::Windows,
             "fedora" | "rocky" | "centos" | "almalinux" | "rhel" | "amazon" | "amzn" => Self::Dnf,
             "arch" | "manjaro" => Self::Pacman,
@@ -26,6 +29,7 @@ impl PackageManager {
         }
     }
 
+    /// Returns the command that installs `packages`. Nothing is run.
     pub fn install(self, packages: &str) -> String {
         match self {
             Self::Apt => format!("sudo apt-get install {packages}"),
@@ -36,6 +40,8 @@ impl PackageManager {
         }
     }
 
+    /// Returns the command that removes `packages`. Windows has no command of its own here, and
+    /// falls back to apt's.
     pub fn remove(self, packages: &str) -> String {
         match self {
             Self::Apt | Self::Windows => format!("sudo apt-get purge {packages}"),
@@ -80,6 +86,8 @@ impl PackageManager {
         })
     }
 
+    /// Returns the command that rebuilds the initramfs. Windows has no initramfs, and falls back to
+    /// the default, Ubuntu's command.
     pub fn rebuild_initramfs(self) -> &'static str {
         match self {
             Self::Dnf | Self::Zypper => "sudo dracut --force",

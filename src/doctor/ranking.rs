@@ -1,4 +1,9 @@
 //! Ranks the findings of all checks, and interprets each symptom in the context of its report.
+//!
+//! A report is the text that is diagnosed: pasted output, or a capture. A capture is the output of
+//! cudabox's script that describes a machine or an image. A finding is an error, warning or note
+//! for the user. A symptom is a known error message from `symptoms.toml`. A cause is the id of a
+//! kind of problem.
 
 use super::evidence::Evidence;
 use super::observe::Os;
@@ -69,8 +74,8 @@ fn collect_findings(evidence: &Evidence) -> Vec<Finding> {
     findings
 }
 
-/// Gives a symptom's finding the message and fix of a rule that found the same cause. The rule
-/// names the exact versions, and the symptom proves that the problem has an effect.
+/// Copies the message and fix from a rule's finding of the same cause into a symptom's finding. The
+/// rule's message has the exact versions, and the symptom proves that the problem has an effect.
 fn with_rule_details(symptom: &Finding, from_rules: &[Finding]) -> Finding {
     match from_rules.iter().find(|rule| rule.cause == symptom.cause) {
         Some(rule) if rule.is_error() || rule.cause == Cause::HostCompilerUnsupported => Finding {
@@ -111,7 +116,7 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
             "no NVIDIA driver was found".to_owned(),
         )
     };
-    let no_module = pattern!(
+    let missing_kernel_module = pattern!(
         "kernel driver does not appear|nvidia/version does not exist|Found no NVIDIA driver"
     );
     let (cause, message) = match (symptom.cause, symptom.weight) {
@@ -141,7 +146,7 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
                 "CUDA_VISIBLE_DEVICES names no GPU that this machine has".into(),
             )
         }
-        (Cause::GpuHidden, _) if no_module.is_match(evidence.text) => no_driver(),
+        (Cause::GpuHidden, _) if missing_kernel_module.is_match(evidence.text) => no_driver(),
         (Cause::GpuHidden, _) if !has_driver && !evidence.text.contains("CUDA_VISIBLE_DEVICES") => {
             return None;
         }
@@ -173,7 +178,7 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
         }
         // Without a driver, TensorFlow first reports every library as missing.
         (Cause::CudaLibraryMissing | Cause::CudnnMissing, _)
-            if no_module.is_match(evidence.text) && !has_driver =>
+            if missing_kernel_module.is_match(evidence.text) && !has_driver =>
         {
             return None;
         }
@@ -186,6 +191,8 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
         }
         _ => default_explanation(),
     };
+    // The symptom's fix suits only its own cause. `ranked_findings` replaces an empty fix with the
+    // cause's usual one.
     let fix = if cause == symptom.cause {
         &symptom.fix
     } else {
@@ -253,10 +260,10 @@ pub fn check_listed_kernels(
     text: &str,
     mut gpus: impl Iterator<Item = Sm>,
 ) -> Option<(Cause, String)> {
-    let code = markers::listed_kernels(text)?;
-    let kernels = join_words(code.cubins.iter().map(|sm| sm.dotted()), "and");
+    let compiled_code = markers::listed_kernels(text)?;
+    let kernels = join_words(compiled_code.cubins.iter().map(|sm| sm.dotted()), "and");
     gpus.find_map(|gpu| {
-        let (cause, problem) = match code.support(gpu) {
+        let (cause, problem) = match compiled_code.support(gpu) {
             KernelSupport::GpuTooNew => (Cause::GpuTooNewForFramework, "is too old for"),
             KernelSupport::GpuTooOld => (Cause::GpuTooOldForFramework, "no longer supports"),
             _ => return None,
@@ -326,7 +333,7 @@ fn explain_missing_kernel(evidence: &Evidence) -> Option<(Cause, String)> {
 /// Decides whether an architecture that nvcc rejects is too old or too new for it. nvcc prints the
 /// same error in both cases.
 fn explain_unknown_architecture(evidence: &Evidence) -> Option<(Cause, String)> {
-    let requested: Sm = pattern!(r"(?:architecture|Value)\s+\W?(?:sm|compute)_(\d+)")
+    let requested_sm: Sm = pattern!(r"(?:architecture|Value)\s+\W?(?:sm|compute)_(\d+)")
         .value(evidence.text)?
         .parse()
         .ok()?;
@@ -336,23 +343,23 @@ fn explain_unknown_architecture(evidence: &Evidence) -> Option<(Cause, String)> 
         .first()
         .map(|toolkit| &toolkit.version)
         .or(evidence.mentions().toolkits.last());
-    let oldest = match cuda {
+    let oldest_supported_sm = match cuda {
         // Every toolkit that is older than the fact tables supports Kepler.
         Some(cuda) => rules::oldest_supported_sm(cuda).unwrap_or(Sm(30)),
         // Only toolkits that still support Maxwell use this wording.
         None if evidence.text.contains("option 'gpu-architecture'") => Sm(50),
         None => ToolkitRelease::newest().sm_min,
     };
-    let nvcc = cuda.map_or("this nvcc".into(), |cuda| format!("nvcc {}", cuda.series()));
-    if requested < oldest {
+    let nvcc_name = cuda.map_or("this nvcc".into(), |cuda| format!("nvcc {}", cuda.series()));
+    if requested_sm < oldest_supported_sm {
         Some((
             Cause::GpuTooOldForToolkit,
-            format!("{nvcc} has dropped {requested}, which the build asks for"),
+            format!("{nvcc_name} has dropped {requested_sm}, which the build asks for"),
         ))
     } else {
         Some((
             Cause::GpuTooNewForToolkit,
-            format!("{nvcc} predates {requested}, which the build asks for"),
+            format!("{nvcc_name} predates {requested_sm}, which the build asks for"),
         ))
     }
 }

@@ -1,4 +1,10 @@
 //! Checks the versions in a report against each other, with the rules of `cudabox check`.
+//!
+//! A report is the text that is diagnosed: pasted output, or a capture. A capture is the output of
+//! cudabox's script that describes a machine or an image. A finding is an error, warning or note
+//! for the user. A target is a GPU and driver that the software must run on. The fact tables are
+//! cudabox's built-in data on GPUs and releases. A variant is the CUDA build of a framework, such
+//! as `cu126`.
 
 use super::evidence::Evidence;
 use super::observe::{ObservedSetup, Os};
@@ -91,6 +97,7 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
             from_rules.extend(rules::check_driver_on_gpu(context, target));
         }
         from_rules.extend(check_frameworks(evidence, context, target));
+        // A greater `Severity` is a milder one, so `max` can only soften a finding.
         for finding in check_toolkit(evidence, context, target) {
             from_rules.push(Finding {
                 severity: finding.severity.max(evidence.toolkit_severity()),
@@ -169,9 +176,10 @@ fn check_jax_cpu_build(evidence: &Evidence) -> Option<Finding> {
     }
     let has_gpu =
         evidence.observed.driver.is_some() || markers::cuda_started().is_match(evidence.text);
-    let is_explained = pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda").is_match(evidence.text)
+    let has_other_explanation = pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda")
+        .is_match(evidence.text)
         || !evidence.symptoms.is_empty();
-    if has_gpu && !is_explained && jax_no_gpu.is_match(evidence.text) {
+    if has_gpu && !has_other_explanation && jax_no_gpu.is_match(evidence.text) {
         let finding = Finding::error(
             Cause::FrameworkCpuBuild,
             "the GPU works, but jax likely lacks its CUDA plugin",
@@ -222,7 +230,7 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
             evidence.quote_lines(Finding::error(Cause::FrameworkCpuBuild, message), pip_line),
         );
     }
-    let is_cpu = torch.version.ends_with("+cpu")
+    let is_cpu_build = torch.version.ends_with("+cpu")
         || torch
             .conda_build
             .as_ref()
@@ -231,7 +239,7 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
         Cause::FrameworkCpuBuild,
         format!("torch {} was built without CUDA", torch.version),
     );
-    (is_cpu || no_cuda_line.is_match(evidence.text))
+    (is_cpu_build || no_cuda_line.is_match(evidence.text))
         .then(|| evidence.quote_lines(finding, no_cuda_line))
 }
 
@@ -248,14 +256,14 @@ fn check_frameworks(evidence: &Evidence, context: MachineContext, target: &Targe
         if markers::listed_kernels(evidence.text).is_some() {
             target.gpu = None;
         }
-        let most_severe = if is_variant_known || evidence.cuda_fails {
+        let worst_allowed_severity = if is_variant_known || evidence.cuda_fails {
             Severity::Error
         } else {
             Severity::Warning
         };
         for finding in rules::check_build_on_target(context, &target, build) {
             findings.push(Finding {
-                severity: finding.severity.max(most_severe),
+                severity: finding.severity.max(worst_allowed_severity),
                 ..finding
             });
         }
@@ -272,8 +280,9 @@ fn check_frameworks(evidence: &Evidence, context: MachineContext, target: &Targe
     findings
 }
 
-/// Returns the installed framework's row in the fact tables, and whether the report states its CUDA
-/// variant. If it does not, the row is the one that pip installs by default.
+/// Returns the installed framework's row in the fact tables, and whether the report states the
+/// framework's variant. If the variant is not stated, the row is the build that pip installs by
+/// default.
 fn installed_build(
     observed: &ObservedSetup,
     framework: Framework,
@@ -310,10 +319,10 @@ fn installed_build(
                 |cuda| cuda.series().is_prefix_of(&build.cuda),
             )
     });
-    let exact = builds
+    let exact_build = builds
         .clone()
         .find(|build| package.version.split('+').next() == Some(&build.version.to_string()));
-    Some((exact.or_else(|| builds.next_back())?, cuda.is_some()))
+    Some((exact_build.or_else(|| builds.next_back())?, cuda.is_some()))
 }
 
 /// Checks whether the driver is too old for `cuda`. If only the driver's CUDA version is known, or
@@ -388,10 +397,10 @@ fn check_toolkit(evidence: &Evidence, context: MachineContext, target: &Target) 
             .or(distro.map(|distro| &distro.glibc));
         findings
             .extend(glibc.and_then(|glibc| rules::check_nvcc_glibc(cuda, &context.machine, glibc)));
-        let has_other_compiler =
+        let may_use_other_compiler =
             pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d")
                 .is_match(evidence.text);
-        if !has_other_compiler
+        if !may_use_other_compiler
             && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::parse_prefix)
         {
             findings.extend(rules::check_nvcc_gcc(cuda, &gcc));

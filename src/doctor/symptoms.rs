@@ -1,5 +1,7 @@
-//! Loads `symptoms.toml`, which maps known error messages to their causes. Both `doctor` and
-//! `verify` use it.
+//! Loads `symptoms.toml`, which maps known error messages (symptoms) to their causes. The commands
+//! `doctor` and `verify` both use the table.
+//!
+//! A cause is the id of a kind of problem. A finding is an error, warning or note for the user.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -44,6 +46,8 @@ pub struct Symptom<Forms = Pattern> {
 /// The contents of `symptoms.toml`.
 #[derive(Deserialize)]
 struct SymptomTable {
+    /// Named pattern fragments, which patterns insert as `<name>`. In `<name 35>`, the number
+    /// replaces `NUMBER` in the fragment.
     terms: BTreeMap<String, String>,
     symptom: Vec<Symptom<String>>,
 }
@@ -54,14 +58,15 @@ static SYMPTOMS: LazyLock<Vec<Symptom>> = LazyLock::new(load_symptoms);
 fn load_symptoms() -> Vec<Symptom> {
     let table: SymptomTable =
         toml::from_str(include_str!("symptoms.toml")).expect("a test parses symptoms.toml");
-    let term = Regex::new(r"<([a-z][a-z ]*?)(?: (\d+))?>").expect("the pattern is a literal");
+    let term_reference =
+        Regex::new(r"<([a-z][a-z ]*?)(?: (\d+))?>").expect("the pattern is a literal");
     let expand_term = |captures: &Captures| {
         let number = captures.get(2).map_or("", |number| number.as_str());
         table.terms[&captures[1]].replace("NUMBER", number)
     };
     let compile_lines = |lines: String| {
         let alternatives = lines.trim().replace('\n', "|");
-        let source = term
+        let source = term_reference
             .replace_all(&alternatives, expand_term)
             .replace(' ', r"\s+");
         compile_pattern(&format!("(?i){source}"))

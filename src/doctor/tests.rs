@@ -87,7 +87,7 @@ fn the_model_labelled_cases_get_their_cause_and_their_facts() {
 /// Each line of the file holds a cause and a text, with `\n` for line breaks. The cause `none`
 /// means that the text must give no error.
 #[test]
-fn each_wording_gets_its_cause() {
+fn each_wording_of_an_error_message_is_diagnosed_with_its_cause() {
     let file =
         fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doctor/wordings.txt"))
             .unwrap();
@@ -128,7 +128,7 @@ fn a_cause_is_still_found_after_a_long_log_is_shortened() {
 
 /// Reads third-party tool output from `../shared/data/outputs`, and is skipped if that is absent.
 #[test]
-fn every_real_layout_is_read() {
+fn every_recorded_tool_output_format_is_parsed() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/outputs");
     if !root.exists() {
         return skip::unavailable(&format!("there is no {}", root.display()));
@@ -187,7 +187,7 @@ fn package_lists_and_variables_are_read_in_each_format() {
 }
 
 #[test]
-fn facts_alone_name_a_cause() {
+fn a_cause_is_found_without_an_error_message() {
     assert_answers(&[
         (
             "driver-too-old",
@@ -331,7 +331,7 @@ fn capture(parts: &[&str]) -> String {
 }
 
 #[test]
-fn a_capture_alone_shows_what_the_loader_will_do() {
+fn library_loading_problems_are_found_from_a_capture_alone() {
     let torch = "## python-packages\ntorch==2.11.0\nnvidia-cudnn-cu13==9.19.0.56\nnvidia-cublas==13.1.0.3\n";
     let cudnn =
         |version| format!("## libraries\n/opt/a/libcudnn.so.9 -> /opt/a/libcudnn.so.{version}\n");

@@ -1,5 +1,10 @@
 //! Guesses the cause of a failure that has no known error message, from incompatible versions that
 //! the report mentions in passing.
+//!
+//! A report is the text that is diagnosed: pasted output, or a capture. A capture is the output of
+//! cudabox's script that describes a machine or an image. A cause is the id of a kind of problem.
+//! The fact tables are cudabox's built-in data on GPUs and releases. An extension is a Python
+//! package with CUDA code that is compiled at installation.
 
 use std::slice;
 
@@ -24,7 +29,8 @@ const OLD_MINIMUM_DRIVERS: [([u32; 2], u32); 8] = [
     ([10, 2], 440),
 ];
 
-/// The CUDA and cuDNN libraries that TensorFlow loads by file name, from one release onwards.
+/// The CUDA and cuDNN libraries that TensorFlow loads by file name, starting with the release
+/// `since`.
 struct TensorflowLibraries {
     /// The major and minor version of the first TensorFlow that loads them.
     since: [u32; 2],
@@ -83,6 +89,7 @@ const TENSORFLOW_LIBRARIES: [TensorflowLibraries; 8] = [
 /// If several versions of a component are mentioned, each rule uses the one least likely to
 /// conflict.
 pub fn check(evidence: &Evidence) -> Option<Finding> {
+    // A capture states its versions exactly, so nothing needs to be guessed.
     if evidence.capture.is_some() {
         return None;
     }
@@ -165,7 +172,7 @@ fn runtime_versions(evidence: &Evidence, mentions: &VersionMentions) -> Vec<Cuda
 
 /// Checks whether a GPU is too new or too old for the CUDA runtime or the framework.
 fn check_gpu(evidence: &Evidence, mentions: &VersionMentions) -> Explanation {
-    let runtimes = runtime_versions(evidence, mentions);
+    let runtime_cudas = runtime_versions(evidence, mentions);
     gpus_of(evidence, mentions)
         .into_iter()
         .rev()
@@ -177,7 +184,7 @@ fn check_gpu(evidence: &Evidence, mentions: &VersionMentions) -> Explanation {
                     format!("{component} predates an {gpu} GPU"),
                 ))
             };
-            if let Some(cuda) = runtimes.last().filter(|cuda| cuda.is_below(&first)) {
+            if let Some(cuda) = runtime_cudas.last().filter(|cuda| cuda.is_below(&first)) {
                 return too_new(format!("CUDA {cuda}"));
             }
             if let Some([major, minor]) = mentions
@@ -193,7 +200,7 @@ fn check_gpu(evidence: &Evidence, mentions: &VersionMentions) -> Explanation {
                 return too_new(format!("TensorFlow {major}.{minor}"));
             }
 
-            let cuda = runtimes.first()?;
+            let cuda = runtime_cudas.first()?;
             let mut builds = Framework::Torch
                 .builds()
                 .iter()
@@ -217,11 +224,11 @@ fn torch_predates(release: [u32; 2], gpu: Sm) -> bool {
         .builds()
         .iter()
         .filter(|build| build.series() == release.map(u64::from));
-    let supports: Vec<_> = builds.map(|build| build.code.support(gpu)).collect();
-    if supports.is_empty() {
+    let support_per_build: Vec<_> = builds.map(|build| build.code.support(gpu)).collect();
+    if support_per_build.is_empty() {
         return release < FIRST_WITH_AMPERE && gpu >= Sm(80);
     }
-    supports
+    support_per_build
         .iter()
         .all(|support| *support == KernelSupport::GpuTooNew)
 }
@@ -281,13 +288,13 @@ fn check_tensorflow(evidence: &Evidence, mentions: &VersionMentions) -> Explanat
     let cuda = CudaVersion::new(libraries.cuda);
     let cudnn = libraries.cudnn_major;
     let name = format!("TensorFlow {major}.{minor}");
-    let present = [
+    let present_cudas = [
         toolkit_versions(evidence, mentions),
         mentions.builds.clone(),
     ]
     .concat();
-    if let Some(other) = present.last()
-        && present
+    if let Some(other) = present_cudas.last()
+        && present_cudas
             .iter()
             .all(|version| !cuda.is_prefix_of(version) && !version.is_prefix_of(&cuda))
     {

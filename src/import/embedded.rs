@@ -1,5 +1,8 @@
 //! Imports an image that cudabox built, starting from the recipe and lock stored inside it. The
 //! image may have been changed since it was built.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A lock is the file that pins the
+//! exact versions for a recipe. A draft is a recipe under construction, with notes for the user.
 
 use serde_json::Value;
 
@@ -21,8 +24,8 @@ impl EmbeddedRecipe {
         "/usr/share/cudabox/recipe.yaml.lock",
     ];
 
-    /// Returns whether the image's architecture variables come from `archs` or `targets`, and not
-    /// from `env`.
+    /// Returns whether the image's GPU architecture variables, such as `CUDAARCHS`, come from the
+    /// recipe's `archs` or `targets`, and not from its `env`.
     pub(super) fn sets_archs(&self) -> bool {
         let is_arch_variable = |(name, _): &(String, _)| name.contains("ARCH");
         (!self.recipe.archs.is_empty() || self.recipe.gpus().next().is_some())
@@ -85,14 +88,15 @@ impl EmbeddedRecipe {
             stack::describe_libraries(observed, draft);
         }
 
-        let without_local = |version: &str| version.split('+').next().map(String::from);
+        let without_local_suffix = |version: &str| version.split('+').next().map(String::from);
         let is_locked = |name: &str, version: &str| {
             lock.extensions
                 .iter()
                 .any(|locked| locked.name.as_ref() == name)
                 || lock.wheels.iter().any(|locked| {
                     locked.name.as_ref() == name
-                        && without_local(&locked.version.to_string()) == without_local(version)
+                        && without_local_suffix(&locked.version.to_string())
+                            == without_local_suffix(version)
                 })
         };
         let mut packages = observed

@@ -1,5 +1,7 @@
-//! Detects what kind of file was given to `import`. A format that it cannot convert is refused, so
-//! that it is not mistaken for a bug report.
+//! Detects what kind of file was given to `cudabox import`. A known format that cannot be converted
+//! is refused, so that the file is not mistaken for a bug report.
+//!
+//! A capture is the output of cudabox's script that describes a machine or an image.
 
 use std::path::Path;
 
@@ -38,13 +40,13 @@ impl ImportFormat {
             return Ok(Self::Project);
         }
         if let Some((kind, fix)) = unsupported_format(&name, &lines) {
-            let shown = if name == "-" {
+            let display_name = if name == "-" {
                 "this".into()
             } else {
                 path.display().to_string()
             };
             return Err(Error::input(
-                format!("{shown} is {kind}, which import does not read"),
+                format!("{display_name} is {kind}, which import does not read"),
                 fix,
             ));
         }
@@ -60,15 +62,18 @@ impl ImportFormat {
 fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'static str)> {
     const CONVERT_BY_HAND: &str = "start from `cudabox init`, and write its packages \
                                    under `apt` and `pip`, and its commands as `steps`";
-    let starts_a_line = |start: &str| lines.iter().any(|line| line.starts_with(start));
+    let any_line_starts_with = |start: &str| lines.iter().any(|line| line.starts_with(start));
     let environment_line =
         pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");
-    let is_environment =
-        starts_a_line("dependencies:") && lines.iter().all(|line| environment_line.is_match(line));
+    let is_conda_environment = any_line_starts_with("dependencies:")
+        && lines.iter().all(|line| environment_line.is_match(line));
     let package_list_line = pattern!(r"\A\s*[\w.-]+=[\w.+!*]+=\S+\s*\z");
-    let is_list = starts_a_line("@EXPLICIT")
+    let is_conda_package_list = any_line_starts_with("@EXPLICIT")
         || (!lines.is_empty() && lines.iter().all(|line| package_list_line.is_match(line)));
-    if is_environment || is_list || ["pixi.toml", "pixi.lock", "conda-lock.yml"].contains(&name) {
+    if is_conda_environment
+        || is_conda_package_list
+        || ["pixi.toml", "pixi.lock", "conda-lock.yml"].contains(&name)
+    {
         return Some(("a conda environment", NO_CONDA));
     }
 
@@ -96,16 +101,17 @@ fn is_requirements(path: &Path, lines: &[&str]) -> bool {
     let count = lines.iter().filter(|line| pip_line.is_match(line)).count();
     let usual_name = pattern!(r"(?i)(requirements|\breqs)[^/\\]*([/\\][^/\\]*)?\.(txt|in|pip)\z");
     if usual_name.is_match(&path.to_string_lossy()) {
+        // With such a file name, it is enough that most lines look like requirements.
         return count * 2 > lines.len();
     }
     // The output of `pip freeze` describes an existing setup, so it counts as a report.
-    let is_frozen = lines
+    let is_pip_freeze_output = lines
         .iter()
         .all(|line| pattern!(r"\A\s*[\w.-]+==[\w.+!]+\s*\z").is_match(line));
     let clearly_a_requirement =
         pattern!(r"\A\s*([\w.-]+(\[.*\])? *[<>~!=]=? *\d|(torch|tensorflow|jax)\b)");
     count == lines.len()
-        && !is_frozen
+        && !is_pip_freeze_output
         && lines
             .iter()
             .any(|line| clearly_a_requirement.is_match(line))

@@ -3,6 +3,10 @@
 //!
 //! What was observed of a setup is untrusted. A value reaches the recipe only as a parsed version
 //! or after matching a strict pattern.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
+//! which cudabox builds an image. A capture is the output of cudabox's script that describes a
+//! machine or an image.
 
 mod credentials;
 pub mod dockerfile;
@@ -46,7 +50,7 @@ pub struct ExistingSetup<'a> {
 pub enum ImportMode {
     /// Reproduces the original, including its problems.
     Faithful,
-    /// Makes the smallest change that `check` accepts.
+    /// Makes the smallest change with which the recipe passes `cudabox check`.
     Fixed,
 }
 
@@ -102,12 +106,12 @@ fn load_as_if_at(out: &Path, text: &str) -> Result<Recipe> {
         .io_context("write beside", out)?;
     Recipe::load(file.path(), &[]).map_err(|error| {
         // The user never sees the temporary file, so no message may point into it.
-        let is_inside = error
+        let points_into_temp_file = error
             .finding
             .span
             .as_ref()
             .is_some_and(|span| Path::new(&span.source.name) == file.path());
-        if is_inside {
+        if points_into_temp_file {
             error.with_span(None)
         } else {
             error
@@ -197,26 +201,26 @@ impl ImportDraft {
     fn repair(&mut self, recipe: &Recipe) -> Result<()> {
         let mut errors = check::check(recipe).findings;
         errors.retain(Finding::is_error);
-        let Some(first) = errors.first() else {
+        let Some(first_error) = errors.first() else {
             return Ok(());
         };
-        self.replace_keys(&recipe.with_overrides(&first.set)?)?;
+        self.replace_keys(&recipe.with_overrides(&first_error.set)?)?;
         let reasons: Vec<_> = errors.iter().map(|error| error.message.as_str()).collect();
         self.note_change(format!(
             "{}, because {}",
-            first.set.join(" "),
+            first_error.set.join(" "),
             reasons.join("; and ")
         ));
-        if first.set.iter().any(|set| set.starts_with("targets")) {
+        if first_error.set.iter().any(|set| set.starts_with("targets")) {
             self.notes.push(
                 Finding::warning(
                     Cause::Repaired,
                     "no image can repair this alone: the machine must change",
                 )
-                .with_fix(&first.fix),
+                .with_fix(&first_error.fix),
             );
         }
-        if first.set.iter().any(|set| {
+        if first_error.set.iter().any(|set| {
             ["frameworks", "python", "os"]
                 .iter()
                 .any(|key| set.starts_with(key))

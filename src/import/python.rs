@@ -1,4 +1,9 @@
 //! Imports the Python version, the frameworks and the other Python packages of an existing setup.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
+//! which cudabox builds an image. A framework is a library such as PyTorch, TensorFlow or JAX. A
+//! variant is the CUDA build of a framework, such as `cu126`. A draft is a recipe under
+//! construction, with notes for the user.
 
 use std::collections::BTreeMap;
 
@@ -24,12 +29,12 @@ pub fn framework_of(name: &str) -> Option<Framework> {
 
 /// Returns whether the framework's own requirements decide the version of this package.
 fn is_dependency_of(framework: Framework, name: &str) -> bool {
-    let is_cuda = pattern!(
+    let cuda_package = pattern!(
         r"^nvidia-(cu[a-z]+|nccl|nvjitlink|nvshmem|nvtx|nvvm)(-|$)",
         r"^cuda-(bindings|pathfinder|toolkit)$"
     );
     let spec = framework.spec();
-    (spec.has_cuda_wheels() && is_cuda.is_match(name)) || spec.dependencies.contains(name)
+    (spec.has_cuda_wheels() && cuda_package.is_match(name)) || spec.dependencies.contains(name)
 }
 
 /// Returns whether a conda package is known to exist as a wheel too. conda also installs C
@@ -58,8 +63,8 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
         .collect();
     let mut frameworks = Map::new();
     let mut pip = Vec::new();
-    let mut left_out = BTreeMap::<&str, Vec<&str>>::new();
-    let mut from_conda = 0;
+    let mut left_out_by_reason = BTreeMap::<&str, Vec<&str>>::new();
+    let mut conda_package_count = 0;
 
     for (name, package) in &observed.python_packages {
         if INSTALLERS.contains(&name.as_str())
@@ -67,7 +72,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                 .iter()
                 .any(|framework| is_dependency_of(*framework, name))
         {
-            left_out
+            left_out_by_reason
                 .entry("the versions of packages that Python or a framework brings")
                 .or_default()
                 .push(name);
@@ -80,7 +85,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
             None
         };
         let Some(version) = version else {
-            left_out
+            left_out_by_reason
                 .entry("packages whose name or version is not one that an index has")
                 .or_default()
                 .push(name);
@@ -104,7 +109,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                         "the published {framework} stands in for a local build"
                     ));
                 }
-                from_conda += usize::from(conda_build.is_some());
+                conda_package_count += usize::from(conda_build.is_some());
                 if let Some(entry) = framework_entry(setup, framework, package, &version, draft) {
                     frameworks.insert(framework.to_string(), entry);
                 }
@@ -116,7 +121,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                 "conda packages that have no wheel"
             }
             _ => {
-                from_conda += usize::from(conda_build.is_some());
+                conda_package_count += usize::from(conda_build.is_some());
                 // A nightly build disappears from its index, and torch selects the matching
                 // versions of its companions.
                 let stays_unpinned =
@@ -129,20 +134,20 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                 continue;
             }
         };
-        left_out.entry(reason).or_default().push(name);
+        left_out_by_reason.entry(reason).or_default().push(name);
     }
     for requirement in &observed.requirements {
-        left_out
+        left_out_by_reason
             .entry("the version ranges, extras, markers or URLs of")
             .or_default()
             .push(requirement);
     }
-    for (reason, names) in left_out {
+    for (reason, names) in left_out_by_reason {
         draft.note_omission(format!("{reason}: {}", format_names(&names)));
     }
-    if from_conda > 0 {
+    if conda_package_count > 0 {
         draft.note_omission(format!(
-            "conda itself: wheels of the same versions stand in for {from_conda} of its packages"
+            "conda itself: wheels of the same versions stand in for {conda_package_count} of its packages"
         ));
     }
 
@@ -157,7 +162,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
 
 /// Sets `python` if the setup has packages or an active environment.
 fn describe_interpreter(setup: &ExistingSetup, has_packages: bool, draft: &mut ImportDraft) {
-    let is_active = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+    let has_active_environment = ["VIRTUAL_ENV", "CONDA_PREFIX"]
         .iter()
         .any(|name| setup.observed.env.contains_key(*name));
     // A toolkit that is installed from wheels creates an environment by itself.
@@ -175,7 +180,8 @@ fn describe_interpreter(setup: &ExistingSetup, has_packages: bool, draft: &mut I
         // Omit the patch version, which would replace the OS's Python with a standalone build.
         Some(python)
             if has_packages
-                || (is_active && !(has_toolkit_from_wheels && os_python == Some(&python))) =>
+                || (has_active_environment
+                    && !(has_toolkit_from_wheels && os_python == Some(&python))) =>
         {
             draft.set("python", python.to_string());
         }
@@ -259,8 +265,8 @@ fn framework_entry(
     ))
 }
 
-/// Returns the variant of torch, such as `cu126`. If the default index has that build, it is still
-/// installed from there.
+/// Returns the variant of torch, such as `cu126`, or `None` if the variant is unknown or has no
+/// known wheel.
 fn torch_variant(
     setup: &ExistingSetup,
     release: &str,
@@ -321,12 +327,13 @@ pub fn unpin(draft: &mut ImportDraft) {
 
 /// Lists names for a note, limiting their number and length.
 fn format_names(names: &[&str]) -> String {
-    const SHOWN: usize = 200;
-    let rest = (names.len() > SHOWN).then(|| format!("{} more", names.len() - SHOWN));
+    const MAX_NAMES_SHOWN: usize = 200;
+    let rest =
+        (names.len() > MAX_NAMES_SHOWN).then(|| format!("{} more", names.len() - MAX_NAMES_SHOWN));
     join_words(
         names
             .iter()
-            .take(SHOWN)
+            .take(MAX_NAMES_SHOWN)
             .map(|name| format!("{name:.60}"))
             .chain(rest),
         "and",

@@ -1,5 +1,9 @@
 //! Creates a recipe from a requirements file or a Python project. Where possible, the recipe refers
 //! to the file instead of copying from it, so that every line keeps its meaning.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A draft is a recipe under
+//! construction, with notes for the user. With `--fixed`, the import repairs the original's
+//! problems instead of reproducing them.
 
 use std::path::{Component, Path};
 use std::sync::Arc;
@@ -11,8 +15,8 @@ use crate::model::{Error, Finding, LogError, Result, Severity, SourceText, crede
 use crate::recipe::requirement_lines;
 use crate::{check, files};
 
-/// The operating systems to try. The first one with the fewest findings is used, because old pins
-/// need an old Python and CUDA.
+/// The operating systems to try, newest first. Old pins need an old Python and CUDA, so the system
+/// with the fewest errors and warnings is used.
 const CANDIDATE_SYSTEMS: [&str; 3] = ["ubuntu 24.04", "ubuntu 22.04", "ubuntu 20.04"];
 /// The largest number of values that a recipe may have.
 const MAX_LINES: usize = 10_000;
@@ -39,7 +43,7 @@ pub fn import(
         tracing::debug!("cannot include the requirements file with -r, so copying its lines");
         copy_lines(source, path.as_deref(), out, &mut draft)?;
     }
-    finish(draft, "a requirements file", out)
+    choose_os_and_render(draft, "a requirements file", out)
 }
 
 /// Creates a recipe that refers to the project of this `pyproject.toml`.
@@ -57,7 +61,7 @@ pub fn import_project(pyproject: &Path, out: &Path, mode: ImportMode) -> Result<
         json!({"project": path.rsplit_once('/').map_or(".", |(folder, _)| folder)}),
     );
     draft.note_omission("the project's own code, its extras and its dependency groups");
-    finish(draft, "a Python project", out)
+    choose_os_and_render(draft, "a Python project", out)
 }
 
 fn new_draft(mode: ImportMode) -> ImportDraft {
@@ -90,14 +94,14 @@ fn relative_path(out: &Path, file: &Path) -> Option<String> {
         .canonicalize()
         .ok_or_log("resolve the imported file's directory")?;
     let file = file_folder.join(file.file_name()?);
-    let common = folder.ancestors().find(|above| file.starts_with(above))?;
-    let up = folder
-        .strip_prefix(common)
+    let common_ancestor = folder.ancestors().find(|above| file.starts_with(above))?;
+    let parent_components = folder
+        .strip_prefix(common_ancestor)
         .ok()?
         .components()
         .map(|_| Component::ParentDir);
-    let names = up
-        .chain(file.strip_prefix(common).ok()?.components())
+    let names = parent_components
+        .chain(file.strip_prefix(common_ancestor).ok()?.components())
         .map(|name| name.as_os_str().to_str());
     Some(names.collect::<Option<Vec<_>>>()?.join("/"))
 }
@@ -184,11 +188,11 @@ fn to_pip_item(line: &str, folder: &str) -> String {
 
 /// Chooses the OS and writes the recipe. The OS, CUDA and Python are guesses, so errors in them are
 /// fixed even without `--fixed`.
-fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<ImportedRecipe> {
-    let mut trials = Vec::new();
+fn choose_os_and_render(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<ImportedRecipe> {
+    let mut findings_by_os = Vec::new();
     for os in CANDIDATE_SYSTEMS {
         draft.set("os", os);
-        trials.push((
+        findings_by_os.push((
             os,
             check::check(&load_as_if_at(out, &text::render_keys(&draft.keys))?).findings,
         ));
@@ -202,7 +206,7 @@ fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<ImportedReci
                 .count()
         })
     };
-    let (os, findings) = trials
+    let (os, findings) = findings_by_os
         .into_iter()
         .min_by_key(|(_, findings)| count_problems(findings))
         .expect("there are systems");

@@ -1,5 +1,11 @@
 //! Imports the parts of an existing setup that lie below Python: the OS, the CUDA toolkits, their
 //! libraries, the host compiler and the target machine.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
+//! which cudabox builds an image. A capture is the output of cudabox's script that describes a
+//! machine or an image. A CUDA series is a major and minor version, such as 12.9. A profile says
+//! how much of the CUDA toolkit is installed. An install method is the source of the toolkit, such
+//! as apt, a runfile or wheels.
 
 use serde_json::{Value, json};
 
@@ -14,7 +20,7 @@ use crate::recipe::{InstallMethod, Profile};
 
 /// The largest number of toolkits that a recipe may have.
 const MAX_TOOLKITS: usize = 8;
-const TOOLS: [&str; 5] = ["nsys", "ncu", "cuda-gdb", "compute-sanitizer", "nvprof"];
+const DEVELOPER_TOOLS: [&str; 5] = ["nsys", "ncu", "cuda-gdb", "compute-sanitizer", "nvprof"];
 
 /// Sets `os`, `arch`, `cuda`, `cudnn`, `nccl`, `gcc` and `targets`.
 pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
@@ -41,7 +47,8 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
     }
     let profile = describe_cuda(setup, os, draft);
     describe_libraries(observed, draft);
-    // Name the compiler, because `auto` would replace one that nvcc refuses.
+    // Set `gcc` explicitly. `gcc: auto` would replace a compiler that nvcc refuses, and so hide
+    // that problem.
     if profile.has_nvcc()
         && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::parse_prefix)
     {
@@ -123,9 +130,9 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
                 .as_ref()
                 .is_some_and(|cuda| cuda.major() == toolkit.version.major())
         };
-        let best = toolkits.iter().position(matches_torch).unwrap_or(0);
-        if best > 0 {
-            toolkits[..=best].rotate_right(1);
+        let torch_toolkit_index = toolkits.iter().position(matches_torch).unwrap_or(0);
+        if torch_toolkit_index > 0 {
+            toolkits[..=torch_toolkit_index].rotate_right(1);
             draft.note_change(format!(
                 "CUDA {} is the default toolkit, to match torch",
                 toolkits[0].version.series()
@@ -199,14 +206,14 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
         json!({"version": entries})
     };
     cuda["profile"] = profile.to_string().into();
-    let tools: Vec<_> = TOOLS
+    let tools: Vec<_> = DEVELOPER_TOOLS
         .into_iter()
         .filter(|tool| components_of(first).contains(tool))
         .collect();
     if !tools.is_empty() {
         cuda["tools"] = tools.into();
     }
-    let loads_compat = setup.capture.is_some_and(|capture| {
+    let loads_cuda_compat = setup.capture.is_some_and(|capture| {
         capture
             .libraries()
             .iter()
@@ -215,7 +222,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
         .env
         .get("LD_LIBRARY_PATH")
         .is_some_and(|path| CudaFolder::Compat.is_named_in(path));
-    if loads_compat && draft.mode == ImportMode::Faithful {
+    if loads_cuda_compat && draft.mode == ImportMode::Faithful {
         cuda["compat"] = true.into();
     }
     draft.set("cuda", cuda);
@@ -249,6 +256,7 @@ fn release_version(observed: &ObservedSetup, toolkit: &ObservedToolkit) -> CudaV
         .unwrap_or(toolkit.version.series())
 }
 
+/// Returns a toolkit package's name, such as `cuda-cudart-12-9` for `cudart` and CUDA 12.9.
 fn deb_name(name: &str, toolkit: &ObservedToolkit) -> String {
     format!(
         "cuda-{name}-{}-{}",

@@ -1,4 +1,7 @@
 //! Writes a draft as YAML, formatted the way that a person would write it.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A draft is a recipe under
+//! construction, with notes for the user.
 
 use serde_json::{Map, Value};
 
@@ -47,7 +50,7 @@ pub fn render_setup(draft: &ImportDraft) -> String {
     format!(
         "{}\n{}",
         header(summary, draft),
-        mapping(&draft.keys, "", true)
+        block_mapping(&draft.keys, "", true)
     )
 }
 
@@ -77,17 +80,17 @@ fn header(summary: &str, draft: &ImportDraft) -> String {
         .iter()
         .map(|note| comment(&note.message))
         .collect();
-    let gap = if notes.is_empty() { "" } else { "#\n" };
-    format!("# Written by `cudabox import`: {summary}\n{gap}{notes}")
+    let blank_comment_line = if notes.is_empty() { "" } else { "#\n" };
+    format!("# Written by `cudabox import`: {summary}\n{blank_comment_line}{notes}")
 }
 
 /// Returns the keys as YAML, without comments.
 pub fn render_keys(keys: &Map<String, Value>) -> String {
-    mapping(keys, "", false)
+    block_mapping(keys, "", false)
 }
 
 /// Writes the keys of a recipe or of a stage as a block mapping.
-fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> String {
+fn block_mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> String {
     let mut text = String::new();
     for (key, comment) in KEYS {
         let block = match keys.get(key) {
@@ -105,7 +108,7 @@ fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> Strin
                     format!("\n{indent}  {}:{value}", scalar(name))
                 };
                 let entries = if key == "stages" {
-                    sources_first(entries)
+                    stages_in_dependency_order(entries)
                 } else {
                     ordered_entries(entries).collect()
                 };
@@ -133,7 +136,7 @@ fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> Strin
 
 /// Returns what follows a stage's name and colon.
 fn stage_block(stage: &Map<String, Value>) -> String {
-    match mapping(stage, "    ", false).trim_end() {
+    match block_mapping(stage, "    ", false).trim_end() {
         "" => " {}".into(),
         keys => format!("\n{keys}"),
     }
@@ -166,7 +169,7 @@ fn ordered_entries(entries: &Map<String, Value>) -> impl Iterator<Item = (&Strin
 }
 
 /// Orders the stages so that each follows those that it copies from, as a recipe requires.
-fn sources_first(stages: &Map<String, Value>) -> Vec<(&String, &Value)> {
+fn stages_in_dependency_order(stages: &Map<String, Value>) -> Vec<(&String, &Value)> {
     let mut remaining = Vec::from_iter(stages);
     let mut ordered = Vec::new();
     while !remaining.is_empty() {
@@ -191,28 +194,28 @@ fn list_item(item: &Value, indent: &str) -> String {
     let Some(script) = item["run"].as_str() else {
         return flow(item);
     };
-    let others = item
+    let other_keys = item
         .as_object()
         .into_iter()
         .flatten()
         .filter(|(key, _)| *key != "run");
-    let others: String = others
+    let other_keys: String = other_keys
         .map(|(key, value)| format!("\n{indent}    {key}: {}", flow(value)))
         .collect();
     format!(
-        "run: {}{others}",
+        "run: {}{other_keys}",
         format_script(script, &format!("\n{indent}      "))
     )
 }
 
 /// Formats a script, without quotes wherever YAML allows, since scripts have many of their own. A
 /// long `&&` chain gets one line for each command.
-fn format_script(text: &str, new_line: &str) -> String {
+fn format_script(text: &str, newline_and_indent: &str) -> String {
     const MAX_LINE_LENGTH: usize = 100;
     let is_printable = text
         .chars()
         .all(|c| c == '\n' || c == '\t' || c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric());
-    let is_plain =
+    let can_be_unquoted =
         pattern!(r"\A[a-z/]").is_match(text) && !pattern!(r":\s|:\z|\s#|\t|\A\w+\z").is_match(text);
     let commands: Vec<_> = text
         .split_inclusive(" && ")
@@ -221,15 +224,21 @@ fn format_script(text: &str, new_line: &str) -> String {
     if !is_printable || text.trim() != text || text.is_empty() {
         scalar(text)
     } else if text.contains('\n') {
-        format!("|-{new_line}{}", text.replace('\n', new_line))
+        format!(
+            "|-{newline_and_indent}{}",
+            text.replace('\n', newline_and_indent)
+        )
     } else if text.len() > MAX_LINE_LENGTH
         && commands.iter().all(|command| command.trim() == *command)
     {
-        format!(">-{new_line}{}", commands.join(new_line))
-    } else if is_plain {
+        format!(
+            ">-{newline_and_indent}{}",
+            commands.join(newline_and_indent)
+        )
+    } else if can_be_unquoted {
         text.into()
     } else {
-        format!("|-{new_line}{text}")
+        format!("|-{newline_and_indent}{text}")
     }
 }
 
@@ -254,8 +263,9 @@ pub fn flow(value: &Value) -> String {
 /// Formats a string, with quotes if it needs them. A JSON string is valid YAML once the characters
 /// that YAML forbids or treats as line breaks are escaped.
 fn scalar(text: &str) -> String {
-    let is_plain = pattern!(r"\A[A-Za-z0-9/]([A-Za-z0-9 ./_=+-]*[A-Za-z0-9])?\z").is_match(text);
-    if is_plain && !text.eq_ignore_ascii_case("null") {
+    let can_be_unquoted =
+        pattern!(r"\A[A-Za-z0-9/]([A-Za-z0-9 ./_=+-]*[A-Za-z0-9])?\z").is_match(text);
+    if can_be_unquoted && !text.eq_ignore_ascii_case("null") {
         text.into()
     } else {
         escaped_json(&Value::from(text).to_string())

@@ -1,4 +1,6 @@
 //! Finds a capture in a text and splits it into its sections.
+//!
+//! A capture is the output of cudabox's script that describes a machine or an image.
 
 use std::collections::BTreeMap;
 
@@ -34,8 +36,8 @@ pub struct CapturedLibrary<'a> {
 impl<'a> Capture<'a> {
     /// Parses the first capture in `text`. It may be fenced, quoted or indented inside a message.
     pub fn find(text: &'a str) -> Result<Option<Self>> {
-        // If the script was pasted too, it also contains the header, but not followed by white
-        // space.
+        // The capture script itself may have been pasted too. The script also contains the header,
+        // but there the format number is not followed by white space.
         let start = text.match_indices(HEADER).find_map(|(at, _)| {
             let rest = &text[at + HEADER.len()..];
             let (format, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
@@ -79,6 +81,7 @@ impl<'a> Capture<'a> {
 
     /// Returns whether the capture describes an image and not a machine.
     pub fn is_of_image(&self) -> bool {
+        // The empty section name selects the lines before the first section.
         self.field("", "subject:") == Some("image")
     }
 

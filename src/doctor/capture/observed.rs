@@ -1,5 +1,8 @@
-//! Builds the description of a setup from a capture. The capture's exact fields override what the
-//! general parsers find in the same text.
+//! Builds the description of a setup from a capture. The capture's fields override what the parsers
+//! for free text in `observe` find.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A capture is the output of
+//! cudabox's script that describes a machine or an image.
 
 use super::Capture;
 use crate::doctor::observe::{self, ObservedSetup, ObservedToolkit, Os, PythonPackage};
@@ -46,16 +49,17 @@ impl Capture<'_> {
         let gcc = self
             .lines("gcc")
             .next()
+            // For `gcc (Ubuntu 11.4.0-1) 11.4.0`, this is the word after the parentheses.
             .and_then(|line| line.split_once(") ")?.1.split(' ').next());
         observed.gcc = gcc
             .filter(|version| version.starts_with(char::is_numeric))
             .map(String::from)
             .or(observed.gcc);
         observed.cudnn = self
-            .system_library("libcudnn.so.")
-            .or(self.linked_cudnn())
+            .system_library_version("libcudnn.so.")
+            .or(self.linked_cudnn_version())
             .or(observed.cudnn);
-        observed.nccl = self.system_library("libnccl.so.").or(observed.nccl);
+        observed.nccl = self.system_library_version("libnccl.so.").or(observed.nccl);
 
         for line in self.lines("debs") {
             if let [_, name, version, _] = line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -123,7 +127,7 @@ impl Capture<'_> {
 
     /// Returns the version of the first library outside a wheel whose file name starts with
     /// `prefix`.
-    fn system_library<K: VersionKind>(&self, prefix: &str) -> Option<Version<K>> {
+    fn system_library_version<K: VersionKind>(&self, prefix: &str) -> Option<Version<K>> {
         let first = self.libraries().into_iter().find(|library| {
             library.name.starts_with(prefix) && !library.real_path.contains("-packages/")
         });
@@ -131,7 +135,7 @@ impl Capture<'_> {
     }
 
     /// Returns the version of the cuDNN wheel, if symbolic links make it the system's cuDNN too.
-    fn linked_cudnn(&self) -> Option<CudnnVersion> {
+    fn linked_cudnn_version(&self) -> Option<CudnnVersion> {
         self.libraries().iter().find(|library| {
             library.name.starts_with("libcudnn.so.")
                 && library.real_path.contains("-packages/")
@@ -164,6 +168,7 @@ impl Capture<'_> {
             let [name, version, build] = line.split_whitespace().collect::<Vec<_>>()[..] else {
                 continue;
             };
+            // conda calls the torch package `pytorch`.
             let name = if name == "pytorch" {
                 "torch".into()
             } else {

@@ -1,4 +1,8 @@
 //! Compares two setups. Each may come from pasted text, a capture, an image, a recipe or a lock.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A capture is the output of
+//! cudabox's script that describes a machine or an image. A recipe is the YAML file from which
+//! cudabox builds an image. A lock is the file that pins the exact versions for a recipe.
 
 mod describe;
 mod property;
@@ -38,17 +42,17 @@ pub struct Comparison {
 
 /// Compares every property that either side states.
 pub fn compare(a: &SetupDescription, b: &SetupDescription) -> Comparison {
-    let mut names: Vec<_> = a
+    let mut properties: Vec<_> = a
         .values
         .keys()
         .chain(b.values.keys())
         .collect::<BTreeSet<_>>()
         .into_iter()
         .collect();
-    names.sort_by_key(|name| name.importance());
+    properties.sort_by_key(|name| name.importance());
     let are_recipes = a.has_recipe() && b.has_recipe();
     let mut comparison = Comparison::default();
-    for name in names {
+    for name in properties {
         let left = a.values.get(name);
         let right = b.values.get(name);
         let row = DiffRow {
@@ -57,6 +61,7 @@ pub fn compare(a: &SetupDescription, b: &SetupDescription) -> Comparison {
             b: right.cloned(),
             important: name.is_important(),
         };
+        // `None` means that the sides do not state enough to be compared.
         let agreement = match (left, right) {
             (Some(left), Some(right)) => left.agrees_with(right, are_recipes),
             (None, _) if a.would_list(name, b) => Some(false),

@@ -1,17 +1,22 @@
 //! Defines the properties that `diff` compares, and ranks them by how much they affect CUDA.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
+//! which cudabox builds an image. A capture is the output of cudabox's script that describes a
+//! machine or an image.
 
 use std::fmt;
 
 use crate::model::facts::Framework;
 use crate::model::serialize_as_text;
 
-/// A property of a setup. The variants are in the order in which they are printed, from the driver
-/// up. Their `Display` text appears in JSON output.
+/// A property of a setup. The variants are declared in printing order, starting with the driver.
+/// Their `Display` text appears in JSON output.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DiffProperty {
     Driver,
     Gpu,
     Cuda,
+    /// The installed CUDA toolkits other than the default one.
     OtherCuda,
     Gcc,
     Cudnn,
@@ -19,6 +24,7 @@ pub enum DiffProperty {
     Python,
     Os,
     Arch,
+    /// The CUDA version that torch was built with.
     TorchCuda,
     Pip(String),
     Deb(String),
@@ -111,6 +117,7 @@ impl DiffProperty {
                 Importance::CudaRelated
             }
             Self::Variable(name)
+                // Removing `PY` lets `TORCH` match the `PYTORCH_*` variables too.
                 if has_prefix(name.trim_start_matches("PY"), VARIABLE_PREFIXES)
                     || name == "PATH" =>
             {

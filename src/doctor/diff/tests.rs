@@ -54,7 +54,7 @@ fn differences(a: &SetupDescription, b: &SetupDescription) -> Vec<String> {
 }
 
 #[test]
-fn absence_counts_in_a_capture_and_not_in_pasted_text() {
+fn a_missing_property_is_a_difference_in_a_capture_but_not_in_pasted_text() {
     let plain = ObservedSetup {
         driver: "580.65.06".parse().ok(),
         ..ObservedSetup::default()

@@ -1,4 +1,7 @@
 //! Defines the value of a compared property, and when two values agree.
+//!
+//! A side is one of the two setups that `cudabox diff` compares. A recipe is the YAML file from
+//! which cudabox builds an image.
 
 use std::fmt;
 
@@ -57,13 +60,13 @@ impl DiffValue {
             {
                 None
             }
-            (Self::Partial(a), Self::Partial(b)) => Some(
-                leading_numbers(a)
+            (Self::Partial(left), Self::Partial(right)) => Some(
+                leading_numbers(left)
                     .iter()
-                    .zip(leading_numbers(b))
-                    .all(|(a, b)| *a == b),
+                    .zip(leading_numbers(right))
+                    .all(|(left, right)| *left == right),
             ),
-            (Self::Release(a), Self::Release(b)) => {
+            (Self::Release(left), Self::Release(right)) => {
                 // pip omits the `+cu124` that torch prints for a wheel from PyPI, but it never
                 // omits `+cpu`.
                 let without_cuda_tag = |version: &Version| {
@@ -73,17 +76,18 @@ impl DiffValue {
                         .then(|| version.clone().without_local())
                 };
                 Some(
-                    without_cuda_tag(a).as_ref() == Some(b)
-                        || without_cuda_tag(b).as_ref() == Some(a),
+                    without_cuda_tag(left).as_ref() == Some(right)
+                        || without_cuda_tag(right).as_ref() == Some(left),
                 )
             }
             (Self::Range(range), Self::Release(version))
             | (Self::Release(version), Self::Range(range)) => Some(range.contains(version)),
-            (Self::List(a), Self::List(b)) => Some(
-                a.len() == b.len()
-                    && a.iter()
-                        .zip(b)
-                        .all(|(a, b)| a.agrees_with(b, are_recipes) != Some(false)),
+            (Self::List(left), Self::List(right)) => Some(
+                left.len() == right.len()
+                    && left
+                        .iter()
+                        .zip(right)
+                        .all(|(left, right)| left.agrees_with(right, are_recipes) != Some(false)),
             ),
             _ => Some(false),
         }

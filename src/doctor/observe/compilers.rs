@@ -1,5 +1,8 @@
 //! Reads the CUDA toolkits and the host compiler from `nvcc -V`, `gcc --version`, CMake, torch's
 //! `collect_env` and build logs.
+//!
+//! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
+//! image.
 
 use super::{ObservedSetup, ObservedToolkit, unanimous};
 use crate::model::pattern;
@@ -20,11 +23,11 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
     // The patterns are applied from the most to the least reliable. Only the major and minor
     // version are kept, because nvcc's third number is its own build number.
-    let in_use = pattern!(
+    let used_by_build = pattern!(
         r"The CUDA compiler identification is NVIDIA <version>",
         r"The detected CUDA version \(<version>\)"
     );
-    let nvcc = pattern!(
+    let printed_by_nvcc = pattern!(
         r"Cuda compilation tools, release <version>",
         r"Build cuda_<version>\.r",
         r"CUDA runtime version *: <version>",
@@ -34,23 +37,23 @@ fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
     let cmake_found = pattern!(r#"Found CUDA(?:Toolkit)?: .*version "<version>"#);
     // The exact spelling `CUDA Version:` is not matched, because nvidia-smi prints it for the
     // driver.
-    let stated = pattern!(
+    let stated_in_prose = pattern!(
         r"(?i)\bcuda[ -]toolkit(?: version)?<is>v?(\d\d?\.\d)\b",
         r"^[ \t#*|-]*(?:CUDA|Cuda|cuda)(?: version)?(?: *[:|] *| *\n\s*)v?(\d\d?\.\d)\b",
         r"^[ \t#*|-]*(?:Cuda|cuda) Version: *(\d\d?\.\d)\b"
     );
-    let packaged = pattern!(
+    let listed_by_dpkg = pattern!(
         r"^[ih]i +cuda-(?:nvcc|toolkit)-(\d+-\d) ",
         r"^[ih]i +nvidia-cuda-toolkit +(\d+\.\d)"
     );
 
     for (source, has_nvcc) in [
-        (in_use, true),
-        (nvcc, true),
+        (used_by_build, true),
+        (printed_by_nvcc, true),
         (in_path, true),
         (cmake_found, true),
-        (packaged, true),
-        (stated, false),
+        (listed_by_dpkg, true),
+        (stated_in_prose, false),
     ] {
         for version in source
             .values(text)
@@ -62,12 +65,12 @@ fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
 
     // deviceQuery is linked with the runtime of the toolkit that built it.
     if observed.toolkits.is_empty() {
-        let runtime = pattern!(
+        let runtime_version = pattern!(
             r"/ Runtime Version +[\d.]+ / (\d+\.\d)",
             r"CUDA Runtime Version = (\d+\.\d)"
         )
         .value(text);
-        if let Some(version) = runtime.and_then(CudaVersion::parse_prefix) {
+        if let Some(version) = runtime_version.and_then(CudaVersion::parse_prefix) {
             add_toolkit(observed, version, false);
         }
     }

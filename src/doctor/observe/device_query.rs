@@ -1,17 +1,20 @@
 //! Reads the GPUs and the driver's CUDA version from old and new versions of NVIDIA's deviceQuery
 //! sample.
+//!
+//! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
+//! image.
 
 use super::nvidia_smi::add_gpu;
 use super::{ObservedSetup, unanimous_version};
 use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
-    let gpu = pattern!(
+    let gpu_pattern = pattern!(
         r#"Device \d+: "(.+)"\n(?:.*\n){0,3}?.*Major/Minor version number: +(\d+\.\d)"#,
         r#"Device \d+: "(.+)"\n(?:.*\n){0,3}?.*Major revision number: +(\d+)\n.*Minor revision number: +(\d)"#,
         r#"Device \d+: "(.+)""#
     );
-    for groups in gpu.groups(text) {
+    for groups in gpu_pattern.groups(text) {
         add_gpu(observed, groups[0], groups[1..].join(".").parse().ok());
     }
     let count = pattern!(r"(?:Detected|Found) (\d+) CUDA Capable device").value(text);

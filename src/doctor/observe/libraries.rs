@@ -1,5 +1,8 @@
 //! Reads the versions of the system's cuDNN and NCCL from file names, headers, dpkg and frameworks'
 //! logs.
+//!
+//! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
+//! image.
 
 use super::{ObservedSetup, unanimous_version};
 use crate::model::pattern;
@@ -14,6 +17,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         r"^[ih]i +libcudnn\d\S* +(\d+\.\d+\.\d+)",
         r"(?i)^[ \t#*|-]*cudnn(?: version)? *[:|] *v?(\d\.\d+(?:\.\d+)?)"
     );
+    // A path under `site-packages/` or `dist-packages/` is a wheel's copy, not the system's.
     let is_outside_wheel = |line: &&str| !line.contains("-packages/");
     let lines = |word| {
         text.lines()

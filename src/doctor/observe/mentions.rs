@@ -1,8 +1,10 @@
 //! Finds GPUs and versions that people mention in passing, such as `a 5070ti`, `cuda10.2` or `TF
 //! 1.14`.
 //!
-//! They are not treated as facts, because the sentence may be about another machine or about what a
-//! guide requires.
+//! A mention is not treated as a fact, because its sentence may be about another machine or about
+//! what a guide requires.
+//!
+//! The fact tables are cudabox's built-in data on GPUs and releases.
 
 use std::collections::BTreeSet;
 
@@ -43,11 +45,11 @@ impl VersionMentions {
             .concat()
             .join("\n");
 
-        let tags = pattern!(
+        let build_tags = pattern!(
             r"(?:\b|_)cu(1[0-3]|[89])(\d)\b",
             r"(?i)(?:cudatoolkit|pytorch-cuda)[ =]+(\d\d?)\.(\d)"
         );
-        let builds = tags
+        let builds = build_tags
             .groups(text)
             .filter_map(|parts| parts.join(".").parse().ok());
         // An alternative without a capture group consumes text that must not count as a mention.
@@ -108,7 +110,7 @@ fn mentioned_gpus(text: &str) -> Vec<Sm> {
         r"(?i)(?:^|[^\w./:=-])([1-5]0[5-9]0|16[56]0|9[5-8]0|7[5-8]0) ?(?:ti|s|m)?(?:$|[^\w./:-]|[.:](?: |$))",
         r"(?i)\b([1-5]0)(?:xx|00|x0)?[ -]?(?:series|系)"
     );
-    let data_center =
+    let data_center_model =
         pattern!(r"(?i)\b([vpahb]100|[hb]200|[pkm]40|k80|gb10|[ah]800|a[456]000|rtx pro 6000)\b");
     let architecture = pattern!(
         r"(?i)\b(fermi|kepler|maxwell|pascal|blackwell) (?:gpu|card|arch)",
@@ -122,19 +124,24 @@ fn mentioned_gpus(text: &str) -> Vec<Sm> {
                 .sm,
         )
     };
-    let distinct = |pattern: &Pattern| sorted_unique(pattern.values(text)).into_iter();
+    let distinct_matches = |pattern: &Pattern| sorted_unique(pattern.values(text)).into_iter();
 
-    let mut gpus: Vec<Sm> = distinct(geforce).filter_map(geforce_capability).collect();
-    gpus.extend(distinct(data_center).filter_map(|name| Some(Gpu::matching(name).first()?.sm)));
+    let mut gpus: Vec<Sm> = distinct_matches(geforce)
+        .filter_map(geforce_capability)
+        .collect();
+    gpus.extend(
+        distinct_matches(data_center_model)
+            .filter_map(|name| Some(Gpu::matching(name).first()?.sm)),
+    );
     if pattern!(r"(?i)\b(?:tesla|quadro) k[1-8]\d").is_match(text) {
         gpus.push(KEPLER);
     }
-    gpus.extend(distinct(architecture).filter_map(architecture_capability));
+    gpus.extend(distinct_matches(architecture).filter_map(architecture_capability));
     gpus
 }
 
-/// Returns the compute capability of a GeForce model number. A model that is not in the fact tables
-/// gets that of its series, which is the start of the number.
+/// Returns the compute capability of a GeForce model number, such as 8.6 for `3090`. For a model
+/// that is not in the fact tables, the leading digits decide: `30` for `3090`, `9` for `980`.
 fn geforce_capability(number: &str) -> Option<Sm> {
     let is_geforce = |gpu: &&&Gpu| gpu.name.contains("GeForce");
     let series = if number.len() == 3 {

@@ -1,5 +1,7 @@
 //! Parses the text of a report into a description of a setup. The text may come from a machine, an
 //! image or a pasted message, and is treated only as data.
+//!
+//! A setup is the GPUs, driver and software of one machine or image.
 
 mod compilers;
 mod device_query;
@@ -128,8 +130,8 @@ fn unanimous<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
     values.all(|value| value == first).then_some(first)
 }
 
-/// Returns the most precise version if all of `texts` are consistent, as `580.65` and `580.65.06`
-/// are.
+/// Returns the most precise of the versions in `texts`, or `None` if they conflict. For example,
+/// `580.65` and `580.65.06` result in `580.65.06`.
 fn unanimous_version<'a, K: VersionKind>(
     texts: impl IntoIterator<Item = &'a str>,
 ) -> Option<Version<K>> {

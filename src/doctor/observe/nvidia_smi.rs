@@ -1,5 +1,8 @@
 //! Reads the driver and the GPUs from every output format of nvidia-smi, and from programs and
 //! people that quote it.
+//!
+//! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
+//! image. The fact tables are cudabox's built-in data on GPUs and releases.
 
 use std::collections::BTreeSet;
 
@@ -9,11 +12,11 @@ use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
     let rows = csv_rows(text);
-    let reported = pattern!(
+    let printed_by_tool = pattern!(
         r"(?:Driver|KMD|DRIVER|Nvidia driver) [Vv]ersion *: *(\d{3}\.\d+(?:\.\d+)?)",
         r"<(?:driver|kmd)_version>(\d{3}\.[\d.]+)<"
     );
-    let stated = pattern!(
+    let stated_elsewhere = pattern!(
         r"(?i)\b(?:drivers?|NVIDIA-SMI)(?:[ _]version)?<is>v?(\d{3}\.\d+(?:\.\d+)?)",
         r"(?i)\bnvidia[ -]driver(?: version)?(?:<is>|-)([3-7]\d\d(?:\.\d+)*)\b",
         r"NVRM version:.*? (\d{3}\.\d+(?:\.\d+)?) ",
@@ -22,11 +25,11 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         r"kernel (?:reported )?version is: <version>"
     );
     let from_csv = rows.iter().filter_map(|row| row.driver);
-    let reported: Vec<_> = reported.values(text).chain(from_csv).collect();
-    observed.driver = if reported.is_empty() {
-        unanimous_version(stated.values(text))
+    let printed_by_tool: Vec<_> = printed_by_tool.values(text).chain(from_csv).collect();
+    observed.driver = if printed_by_tool.is_empty() {
+        unanimous_version(stated_elsewhere.values(text))
     } else {
-        unanimous_version(reported)
+        unanimous_version(printed_by_tool)
     };
     let driver_cuda = pattern!(
         r"CUDA (?:UMD [Vv]|V)ersion *: *(\d\d?\.\d)\b",
@@ -42,22 +45,22 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 
 /// Reads the GPU models and their number. Names in prose count only if no tool printed any.
 fn read_gpus(text: &str, observed: &mut ObservedSetup) {
-    let numbered = pattern!(
+    let numbered_gpu = pattern!(
         r"\| +(\d+) +(\S.*?) +(?:On|Off|WDDM|TCC|MCDM) *\| +[0-9A-Fa-f]+:",
         r"\bGPU (\d+): ((?:NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)[\w .()-]*?)(?: \(UUID.*)?$"
     );
-    let mut numbers = BTreeSet::new();
-    for groups in numbered.groups(text) {
-        numbers.insert(groups[0]);
+    let mut gpu_indexes = BTreeSet::new();
+    for groups in numbered_gpu.groups(text) {
+        gpu_indexes.insert(groups[0]);
         add_gpu(observed, groups[1], None);
     }
     let is_complete_list =
         pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version")
             .is_match(text);
-    let attached = pattern!(r"Attached GPUs +: (\d+)", r"<attached_gpus>(\d+)").value(text);
-    observed.gpu_count = attached
+    let attached_count = pattern!(r"Attached GPUs +: (\d+)", r"<attached_gpus>(\d+)").value(text);
+    observed.gpu_count = attached_count
         .and_then(|count| count.parse().ok())
-        .or(Some(numbers.len()).filter(|count| is_complete_list && *count > 0));
+        .or(Some(gpu_indexes.len()).filter(|count| is_complete_list && *count > 0));
 
     let with_capability = pattern!(
         r"^[ \t]*((?:NVIDIA|GeForce|Tesla|Quadro|[A-Z]\d+)[\w -]*) with CUDA capability (sm_\d+)",
@@ -69,12 +72,12 @@ fn read_gpus(text: &str, observed: &mut ObservedSetup) {
     for groups in with_capability.groups(text) {
         add_gpu(observed, groups[0], groups[1].parse().ok());
     }
-    let printed = pattern!(
+    let product_name = pattern!(
         r"Product Name +: (.+)",
         r"<product_name>(.+)<",
         r"^Device \d+: (NVIDIA [\w -]+)"
     );
-    for name in printed.values(text) {
+    for name in product_name.values(text) {
         add_gpu(observed, name, None);
     }
 
@@ -100,9 +103,9 @@ pub fn add_gpu(observed: &mut ObservedSetup, name: &str, sm: Option<Sm>) {
         return;
     }
 
-    let stem = |name: &str| name.trim_end_matches(['.', ' ']).to_lowercase();
+    let comparable_name = |name: &str| name.trim_end_matches(['.', ' ']).to_lowercase();
     let is_truncation_of = |truncated: &str, full: &str| {
-        truncated.ends_with("...") && stem(full).starts_with(&stem(truncated))
+        truncated.ends_with("...") && comparable_name(full).starts_with(&comparable_name(truncated))
     };
     if !observed
         .gpu_names
@@ -122,6 +125,8 @@ pub fn add_gpu(observed: &mut ObservedSetup, name: &str, sm: Option<Sm>) {
             .filter(|gpu| is_truncation_of(name, gpu.short_name()))
             .collect();
     }
+    // A name may match several models. The first is used if it has the printed compute capability,
+    // or, when none was printed, if all the matches have the same one.
     let from_table = candidates.first().filter(|first| match sm {
         Some(sm) => sm == first.sm,
         None => candidates.iter().all(|gpu| gpu.sm == first.sm),

@@ -1,5 +1,8 @@
 //! Reads package lists from pip, conda and dpkg, and the versions of Python and of frameworks
 //! wherever they are stated.
+//!
+//! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
+//! image.
 
 use std::ptr;
 
@@ -25,13 +28,13 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 
 /// Reads the package lists of pip, conda, dpkg and apt.
 fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
-    let pinned =
+    let pip_freeze_row =
         pattern!(r"^(?:\[pip3?\] |\+ |- )?([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?==(\d[\w.+!]*)$");
-    let columns = pattern!(
+    let table_row = pattern!(
         r"^(?:\[conda\] |\[pip3?\] )?([A-Za-z_][\w.-]*) +(\d+\.[\w.+!]*|\d{4,})(?: +(\S+))?(?: +\S+)?$"
     );
-    let exported = pattern!(r"^(?:- )?([a-z_][\w.-]*)=(\d[\w.+!]*)=(\w\S*)$");
-    let deb = pattern!(
+    let conda_export_row = pattern!(r"^(?:- )?([a-z_][\w.-]*)=(\d[\w.+!]*)=(\w\S*)$");
+    let deb_row = pattern!(
         r"^[ih]i +([a-z0-9][a-z0-9.+-]+)(?::\w+)? +(\d\S*)",
         r"^([a-z0-9.+-]+)/\S+ (\d\S*) \w+ \[installed"
     );
@@ -47,36 +50,38 @@ fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
         known_prefix.is_match(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix))
     };
 
-    let mut in_list = false;
+    let mut is_under_list_heading = false;
     for line in text.lines().map(str::trim) {
-        if let Some([name, version]) = deb.groups(line).next().as_deref() {
+        if let Some([name, version]) = deb_row.groups(line).next().as_deref() {
             observed.debs.insert((*name).into(), (*version).into());
             continue;
         }
-        let mut row = pinned
+        let mut row = pip_freeze_row
             .groups(line)
             .next()
-            .or_else(|| exported.groups(line).next());
-        if row.is_none() && (in_list || is_known_package(line)) {
-            row = columns.groups(line).next();
+            .or_else(|| conda_export_row.groups(line).next());
+        if row.is_none() && (is_under_list_heading || is_known_package(line)) {
+            row = table_row.groups(line).next();
         }
         match row.as_deref() {
             Some([name, version, rest @ ..]) => {
-                let is_build =
+                // The third column may instead be a path or a placeholder in angle brackets. conda
+                // prints `pypi_0` for a package that pip installed.
+                let is_conda_build =
                     |cell: &&&str| !cell.contains(['/', '\\', '<']) && **cell != "pypi_0";
                 add_package(
                     observed,
                     name,
                     version,
-                    rest.first().filter(is_build).copied(),
+                    rest.first().filter(is_conda_build).copied(),
                 );
             }
             _ => {
                 let continues_list =
                     line.is_empty() || line.starts_with(['-', '#']) && !line.starts_with("##");
                 let is_unparsed_row = line.contains("  ") && !line.contains([':', '|']);
-                in_list =
-                    heading.is_match(line) || (in_list && (continues_list || is_unparsed_row));
+                is_under_list_heading = heading.is_match(line)
+                    || (is_under_list_heading && (continues_list || is_unparsed_row));
             }
         }
     }

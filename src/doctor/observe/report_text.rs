@@ -2,6 +2,9 @@
 //!
 //! The start and the end of a long report are kept in full. From the middle, only the lines that
 //! may be relevant are kept.
+//!
+//! A report is the text that is diagnosed: pasted output, or a capture. A capture is the output of
+//! cudabox's script that describes a machine or an image.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
@@ -25,7 +28,8 @@ const MIDDLE_BYTES: usize = 1 << 20;
 const TAIL_BYTES: usize = 128 << 10;
 /// A line that is longer than this is read in pieces.
 const MAX_LINE_BYTES: u64 = 16 << 10;
-/// The most lines that are kept among those that differ only in their digits.
+/// Lines that differ only in their digits count as similar. At most this many similar lines are
+/// kept from the middle.
 const MAX_SIMILAR_LINES: u8 = 16;
 
 /// The text of a report, shortened if it was very long.
@@ -144,8 +148,8 @@ fn read_shortened(mut source: impl BufRead) -> io::Result<(String, bool)> {
     ))
 }
 
-/// Returns whether a line names both a part of the CUDA stack and an error or a version. These two
-/// keyword searches are cheap, and spare the slower patterns most of a long log.
+/// Returns whether a line mentions both a CUDA-related component and an error or a version. These
+/// two keyword searches are cheap, so the slower patterns need not scan most of a long log.
 fn is_relevant_line(line: &str) -> bool {
     let line = line.to_ascii_lowercase();
     let component = pattern!(

@@ -1,5 +1,8 @@
 //! Reads the OS, kernel, architecture and glibc from `os-release`, `lsb_release`, `uname`, `ldd`,
 //! torch's `collect_env` and prose.
+//!
+//! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
+//! image.
 
 use super::{ObservedSetup, Os, unanimous, unanimous_version};
 use crate::model::facts::Distro;
@@ -7,7 +10,7 @@ use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
     observed.wsl = pattern!(r"(?i)microsoft-standard|/usr/lib/wsl|\bWSL ?2?\b").is_match(text);
-    let labelled = pattern!(
+    let labelled_os = pattern!(
         r"(?i)^[ \t#*|-]*(?:OS|operating system|system|platform|OS platform[\w ]*|OS version|distro|description)(?: \(.*\))?<is>(.+)",
         r#"^PRETTY_NAME=(.+)"#
     );
@@ -15,11 +18,11 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     observed.os = Distro::of_os_release(text)
         .map(Os::Known)
         .or_else(|| {
-            labelled
+            labelled_os
                 .values(text)
-                .find_map(|value| named_systems(value, is_wsl).into_iter().next())
+                .find_map(|value| mentioned_systems(value, is_wsl).into_iter().next())
         })
-        .or_else(|| unanimous(named_systems(text, is_wsl)));
+        .or_else(|| unanimous(mentioned_systems(text, is_wsl)));
     if observed.os.is_none() && !is_wsl {
         observed.os = infer_os_from_paths(text);
     }
@@ -44,7 +47,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 }
 
 /// Returns every operating system that `text` names. Under WSL, Windows does not count.
-fn named_systems(text: &str, wsl: bool) -> Vec<Os> {
+fn mentioned_systems(text: &str, wsl: bool) -> Vec<Os> {
     // A name after a bracket or a slash is ignored, because it is part of a compiler's version, an
     // image name or a URL.
     let linux = pattern!(

@@ -1,10 +1,14 @@
 //! Reads environment variables from `env`, `export`, `set`, `echo`, command prefixes, Python code
 //! and frameworks' logs.
+//!
+//! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
+//! image.
 
 use super::ObservedSetup;
 use crate::model::{credentials, pattern};
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
+    // Each pattern captures a variable's name and its value. A later match replaces an earlier one.
     let patterns = [
         pattern!(
             r"\b(LD_LIBRARY_PATH): (/\S*)",
@@ -26,7 +30,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     for groups in patterns.iter().flat_map(|pattern| pattern.groups(text)) {
         let [name, value] = groups[..] else { continue };
         let value = value.trim_matches(['"', '\'']);
-        // A prompt after `echo` means that it printed nothing.
+        // A value that ends in `$`, `#` or `>` is the next shell prompt, so `echo` printed nothing.
         if is_cuda_variable(name)
             && !credentials::is_secret_variable(name, value)
             && value != "N/A"

@@ -1,4 +1,8 @@
-//! Gives the fix for each cause in an image, which is usually a change to its recipe.
+//! Provides advice for each cause that is found in a Docker image. The advice is usually a change
+//! to the image's recipe.
+//!
+//! A cause is the id of a kind of problem. A recipe is the YAML file from which cudabox builds an
+//! image.
 
 use crate::model::Cause;
 use crate::model::Cause::*;

@@ -1,4 +1,7 @@
 //! Builds the advice that installs a driver, a toolkit, a compiler or a framework on a machine.
+//!
+//! A framework is a library such as PyTorch, TensorFlow or JAX. A CUDA series is a major and minor
+//! version, such as 12.9.
 
 use crate::check::rules;
 use crate::doctor::observe::{ObservedSetup, Os};
@@ -10,7 +13,7 @@ use crate::model::version::CudaVersion;
 
 /// Returns advice that installs and starts the fabric manager that matches the driver.
 pub(super) fn install_fabric_manager(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
+    let package_manager = PackageManager::of(observed);
     let package = match &observed.driver {
         Some(driver) => format!("nvidia-fabricmanager-{}", driver.major()),
         None => "nvidia-fabricmanager".into(),
@@ -19,22 +22,23 @@ pub(super) fn install_fabric_manager(observed: &ObservedSetup) -> String {
         "install the fabric manager of exactly the driver's version, and start it:\n  \
          {}\n  \
          sudo systemctl enable --now nvidia-fabricmanager",
-        manager.install(&package)
+        package_manager.install(&package)
     )
 }
 
 /// Returns advice that installs a toolkit which is new enough for every GPU.
 pub(super) fn install_newer_toolkit(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
+    let package_manager = PackageManager::of(observed);
     let cuda = toolkit_series(observed);
-    let minimum = observed
+    let minimum_cuda = observed
         .gpus
         .iter()
         .filter_map(|gpu| gpu.first_cuda.clone())
         .max();
-    let series = minimum.filter(|minimum| cuda.as_ref().is_none_or(|cuda| cuda < minimum));
+    let series =
+        minimum_cuda.filter(|minimum_cuda| cuda.as_ref().is_none_or(|cuda| cuda < minimum_cuda));
     let series = series.unwrap_or_else(|| ToolkitRelease::newest().cuda.series());
-    manager.install_toolkit(
+    package_manager.install_toolkit(
         &series.to_string(),
         "install a toolkit that supports this architecture",
     )
@@ -42,17 +46,17 @@ pub(super) fn install_newer_toolkit(observed: &ObservedSetup) -> String {
 
 /// Returns advice that installs the last toolkit which supports every GPU, if that is known.
 pub(super) fn install_older_toolkit(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
-    let last = observed
+    let package_manager = PackageManager::of(observed);
+    let last_cuda = observed
         .gpus
         .iter()
         .filter_map(|gpu| gpu.last_cuda.clone())
         .min();
     let fix = "take that architecture out of the build's `-gencode` flags, \
         CMAKE_CUDA_ARCHITECTURES or TORCH_CUDA_ARCH_LIST";
-    last.map_or(fix.into(), |last| {
-        manager.install_toolkit(
-            &last.to_string(),
+    last_cuda.map_or(fix.into(), |last_cuda| {
+        package_manager.install_toolkit(
+            &last_cuda.to_string(),
             "install the last toolkit that supports this GPU",
         )
     })
@@ -60,12 +64,12 @@ pub(super) fn install_older_toolkit(observed: &ObservedSetup) -> String {
 
 /// Returns advice that installs the first toolkit which has no upper limit on glibc.
 pub(super) fn install_toolkit_for_new_glibc(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
+    let package_manager = PackageManager::of(observed);
     let first = ToolkitRelease::all()
         .iter()
         .find(|release| release.glibc_max.is_none());
     let series = first.unwrap_or(ToolkitRelease::newest()).cuda.series();
-    manager.install_toolkit(
+    package_manager.install_toolkit(
         &series.to_string(),
         "compile in a container of an older OS, or use a newer toolkit",
     )
@@ -73,7 +77,7 @@ pub(super) fn install_toolkit_for_new_glibc(observed: &ObservedSetup) -> String 
 
 /// Returns advice that installs the newest g++ which the toolkit accepts.
 pub(super) fn install_supported_gcc(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
+    let package_manager = PackageManager::of(observed);
     let cuda = toolkit_series(observed);
     match cuda
         .as_ref()
@@ -84,7 +88,7 @@ pub(super) fn install_supported_gcc(observed: &ObservedSetup) -> String {
             "give nvcc a compiler that it accepts:\n  \
              {}\n  \
              export NVCC_PREPEND_FLAGS='-ccbin g++-{gcc}' CUDAHOSTCXX=g++-{gcc}",
-            manager.install(&if manager == PackageManager::Apt {
+            package_manager.install(&if package_manager == PackageManager::Apt {
                 format!("g++-{gcc}")
             } else {
                 format!("gcc{gcc}")
@@ -174,6 +178,8 @@ pub fn module_key(observed: &ObservedSetup) -> &'static str {
 
 /// Returns advice that installs the newest torch build that suits the GPUs, the driver and Python.
 pub(super) fn install_torch(observed: &ObservedSetup, intro: &str) -> String {
+    // The machine and component names are empty, because only the rule's outcome is used and not
+    // its message.
     let context = rules::MachineContext {
         arch: observed.arch.unwrap_or_default(),
         compat: false,

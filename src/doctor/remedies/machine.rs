@@ -1,5 +1,8 @@
 //! Gives the fix for each cause on a machine, with the commands of that machine's OS. The commands
 //! are only shown to the user, and are never run.
+//!
+//! A cause is the id of a kind of problem. A report is the text that is diagnosed: pasted output,
+//! or a capture. A capture is the output of cudabox's script that describes a machine or an image.
 
 use super::fix_in_image;
 use super::install::{
@@ -17,13 +20,14 @@ use crate::model::version::leading_numbers;
 /// Returns the fix for a cause that was found on a machine. Only version numbers are copied from
 /// the report into the commands, so a report cannot inject a command.
 pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
-    let is_windows = manager == PackageManager::Windows;
+    let package_manager = PackageManager::of(observed);
+    let is_windows = package_manager == PackageManager::Windows;
     let cuda = toolkit_series(observed);
-    let home = cuda.as_ref().map_or("/usr/local/cuda".into(), |cuda| {
+    let cuda_home = cuda.as_ref().map_or("/usr/local/cuda".into(), |cuda| {
         format!("/usr/local/cuda-{cuda}")
     });
-    let major = observed
+    // CUDA 12 is assumed if neither torch nor a toolkit shows a version.
+    let cuda_major = observed
         .torch_cuda
         .as_ref()
         .or(cuda.as_ref())
@@ -51,7 +55,7 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
              {}\n  \
              sudo {} && sudo modprobe nvidia\n\
              {}",
-            manager.install_headers(),
+            package_manager.install_headers(),
             if is_fedora(observed) {
                 "akmods --force"
             } else {
@@ -94,7 +98,7 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
         GpuTooNewForToolkit => install_newer_toolkit(observed),
         GpuTooOldForToolkit => install_older_toolkit(observed),
         FrameworkToolkitMismatch => match &observed.torch_cuda {
-            Some(cuda) => manager.install_toolkit(
+            Some(cuda) => package_manager.install_toolkit(
                 &cuda.series().to_string(),
                 "compile with the framework's own CUDA",
             ),
@@ -124,7 +128,7 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
                 .torch_cuda
                 .as_ref()
                 .unwrap_or(&ToolkitRelease::newest().cuda);
-            manager.install_toolkit(
+            package_manager.install_toolkit(
                 &version.series().to_string(),
                 "a framework's wheel has no nvcc, so install a toolkit if there is none",
             )
@@ -132,7 +136,7 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
         NvccNotOnPath | WrongNvccOnPath | CudaHomeUnset => {
             format!(
                 "set the toolkit's path, and build without sudo, which resets PATH:\n  \
-                 export CUDA_HOME={home} CUDACXX={home}/bin/nvcc PATH={home}/bin:$PATH"
+                 export CUDA_HOME={cuda_home} CUDACXX={cuda_home}/bin/nvcc PATH={cuda_home}/bin:$PATH"
             )
         }
         CudaLibraryMissing | CudnnMissing | CudnnVersionMismatch if is_windows => {
@@ -155,7 +159,7 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
         CudnnMissing | CudnnVersionMismatch => format!(
             "install the cuDNN that the message names, from NVIDIA's repository:\n  \
              {}  # or libcudnn8",
-            manager.install(&format!("libcudnn9-cuda-{major}"))
+            package_manager.install(&format!("libcudnn9-cuda-{cuda_major}"))
         ),
         LibraryShadowed if is_windows => "take other copies of CUDA and cuDNN off Path".into(),
         LibraryShadowed => {
@@ -175,7 +179,7 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
              image if it is a container:\n  \
              {}\n\
              {}",
-            manager.remove("'cuda-compat-*'"),
+            package_manager.remove("'cuda-compat-*'"),
             install_driver(observed, "or upgrade the host's driver")
         ),
         GpuHidden if is_windows => {
@@ -195,7 +199,7 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
              {}\n  \
              sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart \
              docker",
-            manager.install("nvidia-container-toolkit")
+            package_manager.install("nvidia-container-toolkit")
         ),
         ContainerWithoutGpu => {
             "request the GPU when you start the container; `docker build` never has one:\n  \

@@ -1,4 +1,7 @@
-//! Gives the fix for each cause, both for an image and for a machine.
+//! Provides the advice that `cudabox doctor` prints for each cause, in a Docker image or on a
+//! machine.
+//!
+//! A cause is the id of a kind of problem.
 
 mod image;
 mod install;

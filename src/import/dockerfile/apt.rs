@@ -1,4 +1,8 @@
 //! Converts the apt commands in a `RUN` instruction to the recipe's `apt` and related keys.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
+//! instructions after it. A step is a command, copy or download in the recipe's `steps` list. A
+//! CUDA series is a major and minor version, such as 12.9.
 
 use serde_json::json;
 
@@ -13,10 +17,10 @@ impl DockerfileStage {
     /// Imports an apt command. `words` are the arguments of `apt` or `apt-get`.
     pub fn import_apt(&mut self, words: &[String], state: &RunState) -> Disposition {
         match parse_apt_command(words) {
-            Some(("update", _)) if self.history.has_changed_apt => Disposition::ShellSetup,
+            Some(("update", _)) if self.history.has_changed_apt_state => Disposition::ShellSetup,
             Some(("update", names)) if names.is_empty() => Disposition::Dropped,
             Some(("clean" | "autoclean" | "autoremove", names)) if names.is_empty() => {
-                if state.kept.is_empty() && !self.history.has_changed_apt {
+                if state.kept.is_empty() && !self.history.has_changed_apt_state {
                     Disposition::Dropped
                 } else {
                     Disposition::Cleanup
@@ -29,12 +33,13 @@ impl DockerfileStage {
                 ));
                 Disposition::Dropped
             }
-            Some(("install", names)) if !self.history.has_changed_apt => {
+            Some(("install", names)) if !self.history.has_changed_apt_state => {
                 self.import_apt_install(names, words, state.line);
                 Disposition::Dropped
             }
-            // The command stays a step and installs the distribution's Python. Later commands get
-            // the recipe's Python of the same version.
+            // An earlier step changed apt's sources or packages, so this command stays a step. If
+            // it installs a Python, the recipe gets a Python of the same version for later
+            // commands.
             Some(("install", names)) => {
                 for name in names {
                     self.packages.record_python_package(name);
@@ -48,7 +53,7 @@ impl DockerfileStage {
     /// Adds the packages of an `apt install` to the stage. `words` are all of its arguments.
     fn import_apt_install(&mut self, mut names: Vec<&str>, words: &[String], line: usize) {
         if self.base.as_ref().is_some_and(|base| !base.is_for_cuda()) {
-            self.infer_cuda_from(&mut names);
+            self.infer_cuda_from_packages(&mut names);
         }
         names.retain(|name| pitfalls::check_package(name, line, &mut self.draft));
         if names.contains(&"python3-pip")
@@ -56,12 +61,12 @@ impl DockerfileStage {
                 .iter()
                 .any(|word| word.to_lowercase().contains("recommends"))
         {
-            self.packages.pip_recommends = Some(line);
+            self.packages.pip_with_recommends_line = Some(line);
         }
 
         for name in names {
             let python_before = self.packages.python.clone();
-            if self.is_base_toolkit(name) {
+            if self.installs_base_toolkit(name) {
                 self.packages.wants_nvcc = true;
             } else {
                 self.packages.add_apt_package(name, line);
@@ -77,7 +82,7 @@ impl DockerfileStage {
     }
 
     /// Infers the CUDA version from the installed packages, for a base image that has no CUDA.
-    fn infer_cuda_from(&mut self, packages: &mut Vec<&str>) {
+    fn infer_cuda_from_packages(&mut self, packages: &mut Vec<&str>) {
         self.packages.has_distro_toolkit |= packages.contains(&"nvidia-cuda-toolkit");
         packages.retain(|name| *name != "nvidia-cuda-toolkit");
         let nvidia_package = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
@@ -90,7 +95,7 @@ impl DockerfileStage {
     }
 
     /// Returns whether `package` installs nvcc for the base image's own CUDA series.
-    fn is_base_toolkit(&self, package: &str) -> bool {
+    fn installs_base_toolkit(&self, package: &str) -> bool {
         let series =
             pattern!(r"^cuda-(?:toolkit|nvcc|compiler|minimal-build)-(\d+-\d)").value(package);
         let base_cuda = self.base.as_ref().and_then(|base| base.cuda.as_ref());
@@ -103,7 +108,7 @@ impl DockerfileStage {
 /// Splits apt's arguments into the subcommand and the packages. Returns `None` if an option could
 /// change what is installed, or if a recipe cannot list the packages.
 fn parse_apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
-    let harmless = pattern!(
+    let harmless_option = pattern!(
         r"^-[yqfV]+$|^--(yes|assume-yes|quiet|fix-missing|no-upgrade|force-yes|purge|(no-)?install-(recommends|suggests))$",
         r"^--allow-(downgrades|change-held-packages|unauthenticated|releaseinfo-change)$"
     );
@@ -111,8 +116,9 @@ fn parse_apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
     let mut words = words.iter().map(String::as_str);
     while let Some(word) = words.next() {
         match word {
+            // `-o` and the configuration setting after it are skipped.
             "-o" => drop(words.next()),
-            _ if harmless.is_match(word) => {}
+            _ if harmless_option.is_match(word) => {}
             _ => positional.push(word),
         }
     }

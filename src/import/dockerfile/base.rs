@@ -1,5 +1,9 @@
-//! Infers what a base image contains from its name and tag, and sets the recipe keys that install
-//! the same.
+//! Infers what a Dockerfile's base image contains from the image's name and tag, and sets the
+//! recipe keys that install the same software.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A draft is a recipe under
+//! construction, with notes for the user. A profile says how much of the CUDA toolkit is installed.
+//! A CUDA series is a major and minor version, such as 12.9.
 
 use serde_json::json;
 
@@ -25,7 +29,9 @@ pub struct DockerfileBase {
 pub enum BaseImageKind {
     /// `nvidia/cuda` or `nvidia/cudagl`.
     Nvidia {
+        /// The major version of cuDNN, if the image has cuDNN.
         cudnn: Option<u32>,
+        /// Whether the image has CUDA's libraries. The `base` tags do not.
         has_libraries: bool,
         has_opengl: bool,
     },
@@ -179,11 +185,11 @@ impl DockerfileBase {
         let version = cuda.as_ref().map_or("auto".into(), ToString::to_string);
         let mut keys = json!({"version": version, "profile": self.profile.to_string()});
         if let Some(cuda) = cuda.filter(|cuda| !os.has_packages_of(cuda)) {
-            let from = fallback_install_method(&cuda);
+            let install_method = fallback_install_method(&cuda);
             draft.note_guess(format!(
-                "CUDA {version} comes `from: {from}`, since {os} has no packages of it"
+                "CUDA {version} comes `from: {install_method}`, since {os} has no packages of it"
             ));
-            keys["from"] = from.to_string().into();
+            keys["from"] = install_method.to_string().into();
         }
         draft.set("cuda", keys);
         match &self.kind {
@@ -192,14 +198,17 @@ impl DockerfileBase {
                 has_libraries,
                 ..
             } => {
-                let oldest = CudnnRelease::all()[0].cudnn.major();
-                if let Some(cudnn) = cudnn.filter(|cudnn| *cudnn < oldest) {
+                let oldest_major = CudnnRelease::all()[0].cudnn.major();
+                if let Some(cudnn) = cudnn.filter(|cudnn| *cudnn < oldest_major) {
                     draft.note_guess(format!(
-                        "cuDNN {oldest} stands in for {cudnn}, \
+                        "cuDNN {oldest_major} stands in for {cudnn}, \
                          which no recipe can install"
                     ));
                 }
-                draft.set("cudnn", cudnn.map(|cudnn| cudnn.max(oldest).to_string()));
+                draft.set(
+                    "cudnn",
+                    cudnn.map(|cudnn| cudnn.max(oldest_major).to_string()),
+                );
                 if *has_libraries {
                     draft.set("nccl", "latest");
                 } else if !self.profile.has_nvcc() {
@@ -221,10 +230,10 @@ impl DockerfileBase {
             draft.note_guess("the newest CUDA that fits, since the base's tag names none");
             return None;
         };
-        let oldest = ToolkitRelease::all()[0].cuda.major();
-        if cuda.major() < oldest {
+        let oldest_major = ToolkitRelease::all()[0].cuda.major();
+        if cuda.major() < oldest_major {
             draft.note_guess(format!(
-                "CUDA {oldest} stands in for {cuda}, which no recipe can install"
+                "CUDA {oldest_major} stands in for {cuda}, which no recipe can install"
             ));
             if matches!(self.kind, BaseImageKind::Pytorch(_)) && self.profile.has_nvcc() {
                 draft.warn_omission(
@@ -232,7 +241,7 @@ impl DockerfileBase {
                     "take a newer torch to compile extensions",
                 );
             }
-            return Some(CudaVersion::new(&[oldest]));
+            return Some(CudaVersion::new(&[oldest_major]));
         }
         let is_release = ToolkitRelease::all()
             .iter()
@@ -264,7 +273,7 @@ impl DockerfileBase {
         let ubuntus = Distro::all()
             .iter()
             .filter(|os| os.family == DistroFamily::Ubuntu && os.lists_complete);
-        let is_older = self
+        let is_before_ubuntu_20 = self
             .os
             .as_ref()
             .is_some_and(|os| os.starts_with("ubuntu1") || os.starts_with("ubuntu 1"));
@@ -272,7 +281,11 @@ impl DockerfileBase {
             let recency = i64::from(os.glibc.minor());
             (
                 cuda.is_none_or(|cuda| os.has_packages_of(cuda)),
-                if is_older { -recency } else { recency },
+                if is_before_ubuntu_20 {
+                    -recency
+                } else {
+                    recency
+                },
             )
         };
         let os = ubuntus.max_by_key(similarity).expect("the table has rows");

@@ -1,5 +1,8 @@
 //! Finds the files in the build context that a `COPY` or `ADD` source matches, and traces a
 //! file in the image back to the build context.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list.
 
 use std::path::Path;
 
@@ -25,23 +28,24 @@ impl DockerfileStage {
     ) {
         let path = resolve_path("/", source);
         let mut paths = expand_glob(context.folder, if path == "/" { "." } else { &path[1..] });
-        let is_pattern = source.contains(['*', '?', '[']);
-        if is_pattern {
+        let is_glob = source.contains(['*', '?', '[']);
+        if is_glob {
             paths.retain(|path| !is_ignored(path, context));
-            // A step copies a credential file that it names, so a pattern must not expand to one.
+            // A `copy` step copies even a credential file if the step lists that file explicitly,
+            // so a glob must not expand to one.
             let is_private = |path: &Path| {
                 is_private_folder(path)
                     || is_credential_file(path)
                         .ok_or_log("check a file for credentials")
                         .unwrap_or(false)
             };
-            let private: Vec<_> = paths
+            let private_paths: Vec<_> = paths
                 .extract_if(.., |path| is_private(&context.folder.join(path)))
                 .collect();
-            if !private.is_empty() {
+            if !private_paths.is_empty() {
                 let what = format!(
                     "line {line}: {}, which may hold credentials",
-                    join_words(private, "and")
+                    join_words(private_paths, "and")
                 );
                 self.draft
                     .warn_omission(what, "if the image needs one, give it a `copy` step");
@@ -55,7 +59,7 @@ impl DockerfileStage {
                 what,
                 "write the recipe into the folder that `docker build` is given",
             );
-        } else if is_pattern {
+        } else if is_glob {
             self.draft.note_guess(format!(
                 "line {line}: {source} stands for the files that match it now"
             ));
@@ -98,11 +102,12 @@ impl DockerfileStage {
             };
             let source = match path_in_image.strip_prefix(to.path.trim_end_matches('/'))? {
                 "" => path.clone(),
-                below if context.folder.join(path).is_dir() => {
-                    resolve_path(path, below.strip_prefix('/')?)[1..].into()
+                path_below_destination if context.folder.join(path).is_dir() => {
+                    resolve_path(path, path_below_destination.strip_prefix('/')?)[1..].into()
                 }
-                below => Some(path.clone()).filter(|path| {
-                    resolve_path("/", path).rsplit('/').next() == below.strip_prefix('/')
+                path_below_destination => Some(path.clone()).filter(|path| {
+                    resolve_path("/", path).rsplit('/').next()
+                        == path_below_destination.strip_prefix('/')
                 })?,
             };
             context.folder.join(&source).is_file().then_some(source)
@@ -146,7 +151,7 @@ fn expand_glob(folder: &Path, path: &str) -> Vec<String> {
         .sort_by_file_name()
         .into_iter()
         .take(MAX_ENTRIES);
-    let relative = |entry: DirEntry| {
+    let relative_path = |entry: DirEntry| {
         Some(
             entry
                 .path()
@@ -158,7 +163,7 @@ fn expand_glob(folder: &Path, path: &str) -> Vec<String> {
     };
     entries
         .filter_map(|entry| entry.ok_or_log("list the build context"))
-        .filter_map(relative)
+        .filter_map(relative_path)
         .filter(|path| matcher.is_match(path))
         .collect()
 }

@@ -1,6 +1,10 @@
 //! Handles conda in a Dockerfile. If the Dockerfile installs conda itself, its commands stay as
 //! steps. The conda in `pytorch/pytorch` is replaced by /opt/venv, so anything that relies on it
 //! gets a warning.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list. /opt/venv is the one Python environment of an image that
+//! cudabox builds.
 
 use super::run::{Disposition, RunState};
 use super::stage::DockerfileStage;
@@ -63,9 +67,10 @@ impl DockerfileStage {
         Disposition::Dropped
     }
 
-    /// Warns if `text`, which the recipe keeps, relies on the base's conda.
+    /// Warns if `text`, a part of the Dockerfile that stays in the recipe, relies on the base
+    /// image's conda.
     pub fn warn_of_lost_conda(&mut self, text: &str, line: usize) {
-        if !self.history.lacks_conda {
+        if !self.history.has_lost_base_conda {
             return;
         }
         if runs_conda(text) && !self.history.has_own_python {
@@ -88,9 +93,9 @@ impl DockerfileStage {
 /// Returns the first path under /opt/conda in `text` that has no equivalent in a virtual
 /// environment.
 fn conda_only_path(text: &str) -> Option<&str> {
-    let in_venv =
+    let has_venv_equivalent =
         pattern!(r"\A/opt/conda/(bin/?|bin/(python|pip)[\d.]*|bin/activate|lib/python.*)\z");
     pattern!(r"(/opt/conda/[\w.*+/-]+)")
         .values(text)
-        .find(|path| !in_venv.is_match(path))
+        .find(|path| !has_venv_equivalent.is_match(path))
 }

@@ -1,4 +1,8 @@
 //! Converts `COPY` and `ADD` instructions to recipe steps, one for each source path.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list. A stage is a `FROM` and the instructions after it.
+//! /opt/venv is the one Python environment of an image that cudabox builds.
 
 use serde_json::json;
 
@@ -205,9 +209,9 @@ impl DockerfileStage {
                 image_source(from)
             }
 
-            Some((_, stage)) if stage.has_base_files_only && !is_scratch(stage) => {
+            Some((_, stage)) if stage.has_unchanged_base_files && !is_scratch(stage) => {
                 if stage.line == stage.last_line {
-                    self.covered_stages.insert(stage.line);
+                    self.covered_from_lines.insert(stage.line);
                 }
                 image_source(&stage.image)
             }
@@ -249,7 +253,7 @@ impl DockerfileStage {
 
         if pattern!(r"(?i)/((mini|ana)?conda\d?|\.?pyenv)\z").is_match(&path) {
             self.history.has_own_python = true;
-            self.history.lacks_conda = false;
+            self.history.has_lost_base_conda = false;
         }
         if recipe_accepts(
             "steps",
@@ -268,10 +272,10 @@ impl DockerfileStage {
         }
     }
 
-    /// Installs another stage's Python packages in this one, if `path` contains them. In a recipe
-    /// they are in /opt/venv, wherever the Dockerfile copies them from.
+    /// Adds the Python packages of `stage` to this stage, if the copied `path` contains those
+    /// packages. A recipe always installs them in /opt/venv, whatever path the Dockerfile copies.
     ///
-    /// Returns whether `path` holds nothing else, so that no copy is needed.
+    /// Returns whether `path` contains only those packages, so that no copy is needed.
     fn adopt_python_packages(
         &mut self,
         stage: &DockerfileStage,
@@ -281,24 +285,24 @@ impl DockerfileStage {
         line: usize,
     ) -> bool {
         let is_venv = stage.venvs.iter().any(|venv| venv == path);
-        let is_packages =
+        let is_packages_folder =
             pattern!(r"\A/usr/.*/(dist|site)-packages\z|\A(/root/\.local|/opt/conda)\z")
                 .is_match(path);
-        let holds_packages = stage.venvs.is_empty()
+        let contains_system_packages = stage.venvs.is_empty()
             && pattern!(r"\A/usr(/local(/lib(/python[\d.]*)?)?)?\z").is_match(path);
-        let holds_venv = holds_packages
+        let is_parent_of_packages = contains_system_packages
             || stage
                 .venvs
                 .iter()
                 .any(|venv| venv.starts_with(&format!("{path}/")));
-        if !(is_venv || is_packages || holds_venv)
+        if !(is_venv || is_packages_folder || is_parent_of_packages)
             || stage.history.has_own_python
             || !stage.packages.wants_python
         {
             return false;
         }
         self.packages.merge_python(&stage.packages);
-        self.history.lacks_conda |= path == CONDA_HOME && stage.history.lacks_conda;
+        self.history.has_lost_base_conda |= path == CONDA_HOME && stage.history.has_lost_base_conda;
         // The other stage's notes about its packages apply to this stage too.
         self.draft.notes.extend(stage.draft.notes.iter().cloned());
         self.draft.note_guess(format!(
@@ -321,7 +325,7 @@ impl DockerfileStage {
         if is_venv && to != VENV {
             self.steps.push(ImportedStep::Generated(link_to_venv(to)));
         }
-        !holds_venv
+        !is_parent_of_packages
     }
 
     /// Adds a step that writes a here-document to `file`.
@@ -334,10 +338,10 @@ impl DockerfileStage {
         };
         let folder = quote(&resolve_path(file, ".."));
         let file = quote(file);
-        let end = &heredoc.name;
+        let delimiter = &heredoc.name;
         let body = body.replace(PATH_PLACEHOLDER, "$PATH");
         self.steps.push(ImportedStep::Generated(format!(
-            "mkdir -p {folder}\ncat > {file} <<'{end}'\n{body}{end}"
+            "mkdir -p {folder}\ncat > {file} <<'{delimiter}'\n{body}{delimiter}"
         )));
         Ok(())
     }

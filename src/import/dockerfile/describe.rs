@@ -1,5 +1,9 @@
 //! Converts the target stage of a Dockerfile, and the stages that it copies from, to a recipe's
 //! keys.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
+//! instructions after it. A draft is a recipe under construction, with notes for the user. A step
+//! is a command, copy or download in the recipe's `steps` list.
 
 use serde_json::{Map, Value, json};
 
@@ -16,7 +20,7 @@ use crate::import::{ImportDraft, ImportMode};
 use crate::model::{Error, Result, pattern};
 use crate::recipe::Profile;
 
-const ARCHS: &str = "TORCH_CUDA_ARCH_LIST";
+const ARCH_LIST_VARIABLE: &str = "TORCH_CUDA_ARCH_LIST";
 const CUDA_VERSION: &str = "CUDA_VERSION";
 
 /// Returns the draft of the recipe whose image is the stage at index `target`. `dockerfile` is the
@@ -30,7 +34,8 @@ pub fn describe(
     let final_stage = &stages[target];
     let sources = source_stages(final_stage, &stages[..target]);
     let mut writer = StepWriter::new(stages, dockerfile);
-    // Only the image can have a Python project. Its stages inherit it.
+    // In a recipe, only the final image can have a Python project. The other stages inherit that
+    // project.
     let mut final_stage = final_stage.clone();
     final_stage.packages.project = final_stage.packages.project.or(sources
         .iter()
@@ -75,7 +80,7 @@ pub fn describe(
     for trigger in sources
         .iter()
         .chain([&final_stage])
-        .flat_map(|stage| &stage.triggers)
+        .flat_map(|stage| &stage.onbuild_instructions)
     {
         draft.note_omission(format!(
             "line {}: ONBUILD, for which a recipe has no key",
@@ -86,7 +91,7 @@ pub fn describe(
         sources
             .iter()
             .chain([&final_stage])
-            .any(|used| used.covered_stages.contains(&stage.line))
+            .any(|used_stages| used_stages.covered_from_lines.contains(&stage.line))
     };
     for DockerfileStage {
         name,
@@ -114,17 +119,17 @@ fn source_stages<'a>(
     final_stage: &DockerfileStage,
     earlier: &'a [DockerfileStage],
 ) -> Vec<&'a DockerfileStage> {
-    let mut used: Vec<&DockerfileStage> = Vec::new();
+    let mut used_stages: Vec<&DockerfileStage> = Vec::new();
     for (index, stage) in earlier.iter().enumerate().rev() {
-        let mut steps = used
+        let mut steps = used_stages
             .iter()
             .flat_map(|later| &later.steps)
             .chain(&final_stage.steps);
         if steps.any(|step| step.source_stage() == Some(index)) {
-            used.insert(0, stage);
+            used_stages.insert(0, stage);
         }
     }
-    used
+    used_stages
 }
 
 /// Returns the image's base. A base without CUDA gets the CUDA version of a stage that it copies
@@ -199,6 +204,7 @@ fn describe_stage(
     let uses_gpg = scripts.any(|script| {
         pattern!(r"\b(gpg2?|apt-key|add-apt-repository|apt-add-repository) ").is_match(script)
     });
+    // NVIDIA's images include gnupg, so a Dockerfile can use it without installing it.
     let base_packages: &[_] = if uses_gpg && matches!(base.kind, BaseImageKind::Nvidia { .. }) {
         &["gnupg"]
     } else {
@@ -216,14 +222,14 @@ fn describe_stage(
     {
         env.entry(CUDA_VERSION).or_insert(version.into());
     }
-    let listed = env
-        .get(ARCHS)
+    let listed_archs = env
+        .get(ARCH_LIST_VARIABLE)
         .and_then(Value::as_str)
         .unwrap_or_default()
         .split([';', ' ']);
-    let archs = json!(Vec::from_iter(listed.filter(|arch| !arch.is_empty())));
+    let archs = json!(Vec::from_iter(listed_archs.filter(|arch| !arch.is_empty())));
     if archs != json!([]) && recipe_accepts("archs", &archs) {
-        env.remove(ARCHS);
+        env.remove(ARCH_LIST_VARIABLE);
         draft.set("archs", archs);
     }
     let compiler = ["CUDAHOSTCXX", "NVCC_CCBIN"]
@@ -245,7 +251,7 @@ fn describe_stage(
         draft.keys["cuda"]["compat"] = true.into();
     }
     let mut steps = writer.steps(stage, inherited)?;
-    if stage.history.lacks_conda && writer.dockerfile.contains(CONDA_HOME) {
+    if stage.history.has_lost_base_conda && writer.dockerfile.contains(CONDA_HOME) {
         steps.insert(0, json!({"run": link_to_venv(CONDA_HOME)}));
     }
     draft.set("steps", steps);

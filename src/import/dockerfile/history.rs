@@ -1,5 +1,9 @@
 //! Tracks what a stage's steps have done so far. Recipe keys take effect before every step, so a
 //! command that depends on an earlier step cannot become a key.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
+//! instructions after it. A step is a command, copy or download in the recipe's `steps` list. A
+//! lock is the file that pins the exact versions for a recipe.
 
 use super::conda::runs_conda;
 use crate::model::pattern;
@@ -14,40 +18,42 @@ pub struct RunHistory {
     pub has_own_venv: bool,
     /// Whether the Dockerfile may rely on the conda of `pytorch/pytorch`, which the recipe's image
     /// does not have.
-    pub lacks_conda: bool,
+    pub has_lost_base_conda: bool,
     /// Whether a step has added an apt source that the lock does not know, or removed a package.
-    pub has_changed_apt: bool,
+    pub has_changed_apt_state: bool,
     /// Whether a step has configured another Python index, or removed a package.
-    pub has_changed_pip: bool,
+    pub has_changed_pip_state: bool,
     /// Whether a step has installed or removed Python packages.
     pub installs_with_pip: bool,
 }
 
 impl RunHistory {
-    /// Records whether `text` installs another Python. It is a command, or a source of a copy.
+    /// Records whether `text` installs another Python. `text` is a command, or a source path of
+    /// `COPY` or `ADD`.
     pub fn detect_python_install(&mut self, text: &str) {
-        let installers =
+        let python_installers =
             pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
-        self.has_own_python |= installers.is_match(text) || (!self.lacks_conda && runs_conda(text));
+        self.has_own_python |=
+            python_installers.is_match(text) || (!self.has_lost_base_conda && runs_conda(text));
     }
 
     /// Records the effects of a command that stays in a step.
     pub fn record(&mut self, command: &str) {
         self.detect_python_install(command);
-        let has_changed_apt = pattern!(
+        let has_changed_apt_state = pattern!(
             r"add-apt-repository|apt-add-repository|dpkg (-i|--install) \S*(repo|keyring|release)|dpkg --add-arch",
             r"sources\.list\.d|(>>|tee -a) ?/etc/apt/sources\.list|\bapt(-get)? (-\S+ )*(remove|purge) "
         );
-        self.has_changed_apt |= has_changed_apt.is_match(command);
-        self.has_changed_pip |=
+        self.has_changed_apt_state |= has_changed_apt_state.is_match(command);
+        self.has_changed_pip_state |=
             pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf")
                 .is_match(command);
         self.installs_with_pip |= installs_with_pip(command);
-        let makes_venv = pattern!(
+        let venv_command = pattern!(
             r"\s-m ?(venv|virtualenv)\s|\buv venv\b",
             r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s"
         );
-        self.has_own_venv |= makes_venv.is_match(command);
+        self.has_own_venv |= venv_command.is_match(command);
     }
 }
 
@@ -61,10 +67,10 @@ pub fn installs_with_pip(script: &str) -> bool {
 /// its dependencies does not.
 pub fn installs_packages(script: &str) -> bool {
     let mut installs = pattern!(r"\bpip[\d.]* (?:-\S+ )*install ([^;&|\n]*)").values(script);
-    let others = pattern!(
+    let other_installers = pattern!(
         r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",
         r"\b(uv (sync|add|pip sync)|pip-sync|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
     );
-    others.is_match(script)
+    other_installers.is_match(script)
         || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_match(words))
 }

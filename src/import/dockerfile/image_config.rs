@@ -1,4 +1,8 @@
-//! Converts `CMD`, `ENTRYPOINT`, `EXPOSE`, `HEALTHCHECK` and `LABEL` to the keys under `image`.
+//! Converts a Dockerfile's `CMD`, `ENTRYPOINT`, `EXPOSE`, `HEALTHCHECK` and `LABEL` to the keys
+//! under the recipe's `image`.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. /opt/venv is the one Python
+//! environment of an image that cudabox builds.
 
 use jiff::SignedDuration;
 use serde_json::{Value, json};
@@ -40,20 +44,21 @@ impl DockerfileStage {
 
     pub fn import_healthcheck(&mut self, instruction: &Instruction) {
         let (kind, command) = first_word(&instruction.text);
+        // The other form is `HEALTHCHECK NONE`, which disables an inherited check.
         if !kind.eq_ignore_ascii_case("cmd") {
             self.config.remove("healthcheck");
             return;
         }
 
-        let mut check = json!({"run": self.exec_form(command)});
+        let mut healthcheck = json!({"run": self.exec_form(command)});
         for (name, value) in &instruction.flags {
-            let mut with_flag = check.clone();
+            let mut with_flag = healthcheck.clone();
             with_flag[name] = parse_seconds(value).map_or(json!(value), Value::from);
             if self.check_image_key("healthcheck", with_flag.clone(), instruction.line) {
-                check = with_flag;
+                healthcheck = with_flag;
             }
         }
-        self.config.insert("healthcheck".into(), check);
+        self.config.insert("healthcheck".into(), healthcheck);
     }
 
     pub fn add_label(&mut self, name: String, value: String, line: usize) {

@@ -1,4 +1,7 @@
 //! Applies each Dockerfile instruction to its stage, and handles `ARG` and `ENV`.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
+//! instructions after it. A step is a command, copy or download in the recipe's `steps` list.
 
 use std::rc::Rc;
 
@@ -22,7 +25,8 @@ struct StageSnapshot {
 }
 
 impl DockerfileStage {
-    /// Applies one instruction. One that has no effect gets a note, so that none is lost silently.
+    /// Applies one instruction. If the instruction has no effect, a note tells the user, so that no
+    /// line is lost silently.
     pub fn apply_instruction(
         &mut self,
         instruction: &Instruction,
@@ -30,15 +34,15 @@ impl DockerfileStage {
     ) -> Result<()> {
         let Instruction { line, keyword, .. } = *instruction;
         let changes_files = matches!(keyword, Keyword::Run | Keyword::Copy | Keyword::Add);
-        self.has_base_files_only &= !changes_files;
+        self.has_unchanged_base_files &= !changes_files;
 
         let must_have_effect = changes_files || keyword == Keyword::Env;
-        let before = must_have_effect.then(|| self.snapshot());
+        let snapshot_before = must_have_effect.then(|| self.snapshot());
         if !self.reject_if_credential(instruction) {
             self.dispatch(instruction, context)?;
             self.note_unsupported_flags(instruction);
         }
-        if before.is_some_and(|before| before == self.snapshot()) {
+        if snapshot_before.is_some_and(|snapshot_before| snapshot_before == self.snapshot()) {
             self.draft.note_omission(format!(
                 "line {line}: this {keyword}, which adds nothing to what the recipe has"
             ));
@@ -128,7 +132,7 @@ impl DockerfileStage {
             Keyword::Cmd => self.import_cmd(text),
             Keyword::Entrypoint => self.import_entrypoint(text),
             Keyword::Healthcheck => self.import_healthcheck(instruction),
-            Keyword::Onbuild => self.triggers.push(instruction.trigger()?),
+            Keyword::Onbuild => self.onbuild_instructions.push(instruction.trigger()?),
             Keyword::Stopsignal | Keyword::Volume => {
                 self.draft.note_omission(format!(
                     "line {line}: {}, for which a recipe has no key",
@@ -139,7 +143,8 @@ impl DockerfileStage {
         Ok(())
     }
 
-    /// Sets each `ARG` from `--build-arg`, or else its default, or else the global `ARG`.
+    /// Sets each variable of an `ARG`. The value comes from `--build-arg`, or else from the
+    /// instruction's default, or else from the `ARG` before the first `FROM`.
     fn import_arg(&mut self, instruction: &Instruction, context: &DockerfileContext) -> Result<()> {
         for word in self.words(instruction)? {
             let (name, default) = split_arg(&word);
@@ -162,7 +167,7 @@ impl DockerfileStage {
         {
             return Ok(vec![(self.expand(first, line)?, self.expand(rest, line)?)]);
         }
-        let pair = |word: String| match word.split_once('=') {
+        let parse_pair = |word: String| match word.split_once('=') {
             Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
             _ => Err(line_error(
                 line,
@@ -170,7 +175,10 @@ impl DockerfileStage {
                 "put a value that has spaces in quotes",
             )),
         };
-        self.words(instruction)?.into_iter().map(pair).collect()
+        self.words(instruction)?
+            .into_iter()
+            .map(parse_pair)
+            .collect()
     }
 
     /// Sets a variable of `ARG` or `ENV`, unless it is invalid, unnecessary or a secret.

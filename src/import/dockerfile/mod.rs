@@ -1,5 +1,8 @@
 //! Converts a Dockerfile to a recipe. Nothing in the Dockerfile is run. Each of its lines either
 //! reaches the recipe or is named in a note.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
+//! instructions after it.
 
 mod apt;
 mod base;
@@ -39,7 +42,7 @@ use parse::{Instruction, Keyword, line_error};
 use stage::{DockerfileStage, PATH_PLACEHOLDER, expand_word};
 use words::DockerfileVariables;
 
-const MAX_BYTES: u64 = 256 << 10;
+const MAX_DOCKERFILE_BYTES: u64 = 256 << 10;
 /// The size limit of any recipe.
 const MAX_RECIPE_BYTES: usize = 1 << 20;
 const MAX_STAGES: usize = 32;
@@ -89,7 +92,7 @@ pub fn has_dockerfile_name(path: &Path) -> bool {
 
 /// Fails if a Dockerfile of this size is too large to import.
 pub fn check_size(bytes: u64) -> Result<()> {
-    if bytes > MAX_BYTES {
+    if bytes > MAX_DOCKERFILE_BYTES {
         return Err(Error::input(
             "the Dockerfile is larger than 256 KiB",
             "check that it is the right file",
@@ -135,7 +138,7 @@ pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRe
         .notes
         .retain(|note| seen_messages.insert(note.message.clone()));
 
-    let not_expressible = |error: Error| {
+    let inexpressible_error = |error: Error| {
         let Finding { message, fix, .. } = *error.finding;
         Error::input(
             format!("a recipe cannot express what the Dockerfile does: {message}"),
@@ -145,7 +148,7 @@ pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRe
     check_recipe_size(text::render_file("a Dockerfile", &draft).len())?;
     let recipe = load_as_if_at(request.out, &text::render_keys(&draft.keys)).map_err(|error| {
         if error.has_cause(Cause::BadInput) {
-            not_expressible(error)
+            inexpressible_error(error)
         } else {
             error
         }
@@ -193,7 +196,7 @@ fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<Docke
                 .map(|word| expand_word(word, globals, dockerfile.escape, line))
                 .collect()
         };
-        let mut to_apply = vec![instruction.clone()];
+        let mut instructions_to_apply = vec![instruction.clone()];
         if instruction.keyword == Keyword::From {
             let mut stage = start_stage(
                 instruction,
@@ -202,7 +205,7 @@ fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<Docke
                 dockerfile.escape,
                 mode,
             )?;
-            to_apply = std::mem::take(&mut stage.triggers);
+            instructions_to_apply = std::mem::take(&mut stage.onbuild_instructions);
             stages.push(stage);
         }
         match (instruction.keyword, stages.split_last_mut()) {
@@ -217,7 +220,7 @@ fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<Docke
                     earlier,
                 };
                 stage.last_line = line;
-                for instruction in &to_apply {
+                for instruction in &instructions_to_apply {
                     stage.apply_instruction(instruction, &context)?;
                 }
             }
@@ -240,16 +243,16 @@ fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<Docke
         }
     }
 
-    let declared = dockerfile
+    let arg_words = dockerfile
         .instructions
         .iter()
         .filter(|instruction| matches!(instruction.keyword, Keyword::Arg | Keyword::Onbuild));
-    let declared: Vec<_> = declared
+    let arg_words: Vec<_> = arg_words
         .flat_map(|instruction| instruction.text.split([' ', '\t', '=']))
         .collect();
     match build_args
         .keys()
-        .find(|name| !declared.contains(&name.as_str()))
+        .find(|name| !arg_words.contains(&name.as_str()))
     {
         Some(name) => Err(Error::input(
             format!("the Dockerfile has no ARG {name}"),
@@ -295,8 +298,10 @@ fn start_stage(
     let parent = earlier
         .iter()
         .find(|stage| stage.name == stage_name(image) && !image.contains([':', '/']));
-    let is_incomplete = pattern!(r"\A(.*[:/-])?\z|:-|--|:.*-(ubuntu|cuda)(-|\z)").is_match(image);
-    if parent.is_none() && is_incomplete && from.text.contains('$') {
+    // An unset `ARG` leaves a gap in the image's name, as in `nvidia/cuda:-devel`.
+    let has_empty_name_part =
+        pattern!(r"\A(.*[:/-])?\z|:-|--|:.*-(ubuntu|cuda)(-|\z)").is_match(image);
+    if parent.is_none() && has_empty_name_part && from.text.contains('$') {
         return Err(line_error(
             from.line,
             "FROM needs an ARG that has no value",

@@ -1,12 +1,12 @@
-//! Adds what `nvidia/cudagl` has beyond `nvidia/cuda`. That is libglvnd, which dispatches OpenGL
-//! and EGL calls to the host's driver.
+//! Imports the OpenGL support of a Dockerfile whose base image is `nvidia/cudagl`. That image is
+//! `nvidia/cuda` plus libglvnd, which dispatches OpenGL and EGL calls to the host's driver.
 
 use std::rc::Rc;
 
 use super::stage::DockerfileStage;
 use super::steps::ImportedStep;
 
-const LIBRARIES: [&str; 7] = [
+const OPENGL_RUNTIME_PACKAGES: [&str; 7] = [
     "libglvnd0",
     "libgl1",
     "libglx0",
@@ -15,7 +15,7 @@ const LIBRARIES: [&str; 7] = [
     "libx11-6",
     "libxext6",
 ];
-const HEADERS: [&str; 5] = [
+const OPENGL_DEV_PACKAGES: [&str; 5] = [
     "pkg-config",
     "libglvnd-dev",
     "libgl1-mesa-dev",
@@ -29,8 +29,12 @@ const NVIDIA_EGL_CONFIG: &str =
 impl DockerfileStage {
     /// Installs libglvnd, and registers NVIDIA's EGL library with it.
     pub fn add_opengl(&mut self, with_headers: bool, line: usize) {
-        let headers: &[_] = if with_headers { &HEADERS } else { &[] };
-        for package in LIBRARIES.iter().chain(headers) {
+        let headers: &[_] = if with_headers {
+            &OPENGL_DEV_PACKAGES
+        } else {
+            &[]
+        };
+        for package in OPENGL_RUNTIME_PACKAGES.iter().chain(headers) {
             self.packages.add_apt_package(package, line);
         }
         Rc::make_mut(&mut self.env).insert(

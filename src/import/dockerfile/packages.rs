@@ -1,4 +1,8 @@
 //! Collects the packages that apt and pip install in a stage, and converts them to recipe keys.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
+//! instructions after it. A draft is a recipe under construction, with notes for the user. A
+//! variant is the CUDA build of a framework, such as `cu126`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,7 +31,7 @@ pub struct StagePackages {
     wants_python_headers: bool,
     /// The line that installs the distribution's pip with its recommended packages, which include a
     /// compiler and Python's headers.
-    pub pip_recommends: Option<usize>,
+    pub pip_with_recommends_line: Option<usize>,
     /// Whether a toolkit is installed on top of the base, by apt or by conda.
     pub wants_nvcc: bool,
     /// Whether the toolkit is the distribution's `nvidia-cuda-toolkit`, on a base image without
@@ -103,7 +107,7 @@ impl StagePackages {
     /// Records an apt package. cuDNN, NCCL, TensorRT and Python get their own keys.
     pub fn add_apt_package(&mut self, package: &str, line: usize) {
         let (name, version) = package.split_once('=').unwrap_or((package, ""));
-        let pinned = pattern!(r"^(\d+\.\d+\.\d+)").value(version);
+        let pinned_version = pattern!(r"^(\d+\.\d+\.\d+)").value(version);
         let cudnn = pattern!(r"^(?:lib)?cudnn([89])(?:-dev)?(?:-cuda-\d+)?$").value(name);
         let tensorrt = pattern!(
             r"^tensorrt(?:-dev|-libs)?()$|^libnv(?:infer(?:-plugin)?|onnxparsers)(?:-dev|(\d+))$"
@@ -123,7 +127,7 @@ impl StagePackages {
                 .then_some(("nccl", "latest")),
         };
         match library
-            .map(|(key, unpinned)| (key, pinned.unwrap_or(unpinned)))
+            .map(|(key, default_version)| (key, pinned_version.unwrap_or(default_version)))
             .filter(|(key, version)| recipe_accepts(key, &json!(version)))
         {
             Some((key, version)) => {
@@ -140,8 +144,9 @@ impl StagePackages {
         }
     }
 
-    /// Records a `pip` item. It replaces an earlier one for the same project, as a later `pip
-    /// install` does. The earlier extras are kept, because their packages would stay installed.
+    /// Records an item of the recipe's `pip` list. The item replaces an earlier item for the same
+    /// project, as a later `pip install` does. The earlier item's extras are kept, because their
+    /// packages would stay installed.
     pub fn add_pip_item(&mut self, item: Value) {
         let name = project_name(&item);
         self.wants_python = true;
@@ -151,6 +156,7 @@ impl StagePackages {
         let with_extras = pattern!(r"\A[\w.-]+ *\[([^\]]*)\](.*)");
         let earlier_extras = earlier.as_str().and_then(|text| with_extras.value(text));
         match (item.as_str(), earlier_extras) {
+            // A bare name adds nothing to the earlier item.
             (Some(text), _) if text.len() == name.len() => {}
             (Some(text), Some(earlier_extras)) => {
                 let parts = with_extras
@@ -231,12 +237,12 @@ impl StagePackages {
                 _ => pip.push(item.clone()),
             }
         }
-        let names_its_variant = self
+        let torch_pin_has_variant = self
             .pip
             .iter()
             .any(|(name, item)| name == "torch" && item.to_string().contains('+'));
         if let Some(variant) = &self.variant
-            && !names_its_variant
+            && !torch_pin_has_variant
         {
             let version = frameworks.remove("torch").unwrap_or("latest".into());
             frameworks.insert(
@@ -258,25 +264,25 @@ impl StagePackages {
     ) {
         // An image with nvcc already has a compiler and Python's headers. A standalone Python also
         // has its own headers.
-        let mut implied = base_packages.to_vec();
-        if let Some(line) = self.pip_recommends
+        let mut implied_packages = base_packages.to_vec();
+        if let Some(line) = self.pip_with_recommends_line
             && !has_nvcc
         {
             draft.note_guess(format!(
                 "line {line}: python3-pip brings a compiler and Python's headers"
             ));
-            implied.push("build-essential");
+            implied_packages.push("build-essential");
         }
-        let wants_headers = self.wants_python_headers || self.pip_recommends.is_some();
+        let wants_headers = self.wants_python_headers || self.pip_with_recommends_line.is_some();
         if wants_headers
             && !has_nvcc
             && (self.python.is_none() || self.python.as_deref() == os_python)
         {
-            implied.push("python3-dev");
+            implied_packages.push("python3-dev");
         }
-        let named = Vec::from_iter(self.apt.iter().map(|(package, _)| package.as_str()));
-        implied.retain(|package| !named.contains(package));
-        draft.set("apt", [named, implied].concat());
+        let listed_packages = Vec::from_iter(self.apt.iter().map(|(package, _)| package.as_str()));
+        implied_packages.retain(|package| !listed_packages.contains(package));
+        draft.set("apt", [listed_packages, implied_packages].concat());
     }
 
     /// Sets `python`, and notes apt's Python packages, which that Python cannot import.

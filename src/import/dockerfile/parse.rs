@@ -6,7 +6,8 @@ use strum::VariantNames;
 use crate::model::{Error, Result, closest_match, pattern};
 
 const MAX_INSTRUCTIONS: usize = 1000;
-/// The limit on words outside comments. Each word may cost a run of the recipe's parser.
+/// The limit on words outside comments. It bounds the import's time, because each word may be
+/// validated by parsing a trial recipe (cudabox's YAML file).
 const MAX_WORDS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, VariantNames)]
@@ -43,7 +44,7 @@ pub struct Instruction {
     pub text: String,
     pub heredocs: Vec<Heredoc>,
     /// Whether the instruction spans several lines through the escape character.
-    pub is_continued: bool,
+    pub spans_several_lines: bool,
 }
 
 /// A here-document that follows an instruction.
@@ -72,21 +73,21 @@ impl Instruction {
 
     /// Parses the instruction inside an `ONBUILD`.
     pub fn trigger(&self) -> Result<Self> {
-        let inner = parse_instruction(self.line, &self.text)?;
+        let inner_instruction = parse_instruction(self.line, &self.text)?;
         if matches!(
-            inner.keyword,
+            inner_instruction.keyword,
             Keyword::From | Keyword::Maintainer | Keyword::Onbuild
         ) {
             return Err(line_error(
                 self.line,
-                format!("ONBUILD cannot hold {}", inner.keyword),
+                format!("ONBUILD cannot hold {}", inner_instruction.keyword),
                 "remove that line",
             ));
         }
         Ok(Self {
             heredocs: self.heredocs.clone(),
-            is_continued: self.is_continued,
-            ..inner
+            spans_several_lines: self.spans_several_lines,
+            ..inner_instruction
         })
     }
 
@@ -108,6 +109,7 @@ pub fn line_error(line: usize, what: impl AsRef<str>, fix: impl Into<String>) ->
 
 /// Parses a Dockerfile whose line endings are `\n`.
 pub fn parse(text: &str) -> Result<Dockerfile> {
+    // Parser directives, such as `# escape=`, count only at the top of the file.
     let mut directives = text
         .lines()
         .map_while(|line| pattern!(r"^\s*#\s*(\w+)\s*=\s*(\S+)").groups(line).next());
@@ -132,15 +134,15 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
             ));
         }
         let mut joined = String::new();
-        let mut last = first;
-        while let Some(start) = last.trim_end_matches([' ', '\t']).strip_suffix(escape) {
+        let mut last_line = first;
+        while let Some(start) = last_line.trim_end_matches([' ', '\t']).strip_suffix(escape) {
             joined += start;
-            last = lines.find(is_content).map_or("", |(_, line)| line);
+            last_line = lines.find(is_content).map_or("", |(_, line)| line);
         }
-        let is_continued = !joined.is_empty();
+        let spans_several_lines = !joined.is_empty();
         let mut instruction = Instruction {
-            is_continued,
-            ..parse_instruction(number, (joined + last).trim())?
+            spans_several_lines,
+            ..parse_instruction(number, (joined + last_line).trim())?
         };
         let may_have_heredoc = matches!(
             instruction.keyword,
@@ -230,7 +232,7 @@ fn parse_instruction(line: usize, joined: &str) -> Result<Instruction> {
         flags,
         text: rest.into(),
         heredocs: Vec::new(),
-        is_continued: false,
+        spans_several_lines: false,
     })
 }
 

@@ -1,4 +1,8 @@
 //! Converts a `pip install` in a `RUN` instruction to items of the recipe's `pip`.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list. A variant is the CUDA build of a framework, such as
+//! `cu126`.
 
 use pep508_rs::Requirement;
 use serde_json::{Map, Value, json};
@@ -16,6 +20,7 @@ use crate::recipe::{TorchIndexOption, torch_index_for};
 #[derive(Default)]
 struct PipInstall<'a> {
     requirements: Vec<&'a str>,
+    /// The requirements files given with `-r`.
     files: Vec<&'a str>,
     variant: Option<&'a str>,
     /// Whether the index for `variant` replaces the default index, instead of adding to it.
@@ -30,13 +35,13 @@ impl<'a> PipInstall<'a> {
     /// Parses the arguments of `pip install`. Returns `None` if a recipe's `pip` cannot express
     /// them.
     fn parse(words: &'a [String]) -> Option<Self> {
-        let replacing =
+        let replacing_option =
             pattern!(r"^-[qv]*[UI][UIqv]*$|^--(upgrade|ignore-installed|force-reinstall)$");
-        let harmless = pattern!(
+        let harmless_option = pattern!(
             r"^-[qv]+$|^--(quiet|verbose|user|system|no-cache(-dir)?|break-system-packages|prefer-binary)$",
             r"^--((no-)?compile|disable-pip-version-check|no-warn-script-location|no-input)$"
         );
-        let tuning = pattern!(
+        let ignored_option_with_value = pattern!(
             r"^--((default-)?timeout|retries|root-user-action|progress-bar|index-strategy)$"
         );
         let known_index = pattern!(
@@ -59,9 +64,9 @@ impl<'a> PipInstall<'a> {
                     install.variant = variant.or(install.variant);
                 }
                 "--no-build-isolation" => install.no_build_isolation = true,
-                _ if tuning.is_match(flag) => drop(value()),
-                _ if replacing.is_match(word) => install.may_replace_packages = true,
-                _ if harmless.is_match(word) => {}
+                _ if ignored_option_with_value.is_match(flag) => drop(value()),
+                _ if replacing_option.is_match(word) => install.may_replace_packages = true,
+                _ if harmless_option.is_match(word) => {}
                 _ if word.contains("://") && !word.starts_with('-') => {
                     install.requirements.push(word)
                 }
@@ -99,11 +104,11 @@ impl DockerfileStage {
         }
         // Recipe keys take effect before every step, and install from the default index.
         let mut variables = state.variables.keys().chain(self.secrets.keys());
-        let names_an_index =
+        let has_index_variable =
             variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_match(name));
-        let is_out_of_order = self.history.has_changed_pip
+        let is_out_of_order = self.history.has_changed_pip_state
             || (self.history.installs_with_pip && install.may_replace_packages);
-        if names_an_index
+        if has_index_variable
             || is_out_of_order
             || self.history.has_own_venv
             || state.sets_variables
@@ -114,11 +119,14 @@ impl DockerfileStage {
         let Some(items) = self.pip_items(&install, inline_env, state, context) else {
             return Disposition::Kept;
         };
-        let backend = self
+        let uv_torch_backend = self
             .env
             .get("UV_TORCH_BACKEND")
-            .filter(|backend| pattern!(r"\Acu\d{3}\z").is_match(backend));
-        let variant = install.variant.map(String::from).or(backend.cloned());
+            .filter(|uv_torch_backend| pattern!(r"\Acu\d{3}\z").is_match(uv_torch_backend));
+        let variant = install
+            .variant
+            .map(String::from)
+            .or(uv_torch_backend.cloned());
         if install.variant.is_some()
             || install
                 .requirements
@@ -188,14 +196,15 @@ impl DockerfileStage {
                 .next()
                 .is_some_and(|name| build_option.is_match(name) || build_tuning.is_match(name))
         };
-        let needs_build_keys = install.no_build_isolation
+        let needs_source_build = install.no_build_isolation
             || !inline_env.is_empty()
             || env.keys().any(|name| build_option.is_match(name));
         let mut items = match install.requirements[..] {
-            _ if !needs_build_keys => {
+            _ if !needs_source_build => {
                 Vec::from_iter(install.requirements.iter().map(|name| json!(name)))
             }
-            // These keys force a source build, so the command itself must show that it compiles.
+            // `build-isolation` and `env` force a source build, so they are set only if the command
+            // itself shows that it compiles.
             [name]
                 if install.files.is_empty()
                     && (install.no_build_isolation || inline_env.iter().any(affects_build)) =>

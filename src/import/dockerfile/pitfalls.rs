@@ -1,12 +1,21 @@
 //! Warns of Dockerfile lines that are often copied from install guides and that break an image.
-//! `--fixed` leaves out those that become recipe keys.
+//! With `--fixed`, harmful packages and variables are left out of the recipe.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list.
 
 use crate::check::variables::{self, CudaFolder};
 use crate::import::{ImportDraft, ImportMode};
 use crate::model::{Cause, Finding, installs_driver, join_words, pattern};
 
 /// Warns of a problem, or notes that `--fixed` removed it. Returns whether the recipe keeps it.
-fn report(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut ImportDraft) -> bool {
+fn report_problem(
+    cause: Cause,
+    line: usize,
+    what: &str,
+    fix: &str,
+    draft: &mut ImportDraft,
+) -> bool {
     match draft.mode {
         ImportMode::Faithful => draft
             .notes
@@ -31,7 +40,7 @@ pub fn check_package(package: &str, line: usize, draft: &mut ImportDraft) -> boo
         ),
         _ => return true,
     };
-    report(
+    report_problem(
         cause,
         line,
         &format!("{package} {harm}"),
@@ -48,7 +57,7 @@ pub fn check_variable(
     draft: &mut ImportDraft,
 ) -> Option<String> {
     if let Some(finding) = variables::check_variable(name, value)
-        && !report(
+        && !report_problem(
             finding.cause,
             line,
             &finding.message,
@@ -58,8 +67,8 @@ pub fn check_variable(
     {
         return None;
     }
-    let is_list = name.ends_with("_PATH") || ["CPATH", "PYTHONPATH"].contains(&name);
-    if !is_list || !value.contains('/') {
+    let is_search_path = name.ends_with("_PATH") || ["CPATH", "PYTHONPATH"].contains(&name);
+    if !is_search_path || !value.contains('/') {
         return Some(value.into());
     }
     // A variable that only the original base had leaves an empty entry, which would mean the
@@ -109,7 +118,7 @@ pub fn check_copy_source(source: &str, line: usize, draft: &mut ImportDraft) {
 /// Warns of harmful commands in a script. A step is never edited, even with `--fixed`.
 pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     let installs = pattern!(r"\bapt(?:-get)? [^;&|\n]*?install ([^;&|\n]*)").values(script);
-    let has_driver = installs
+    let installs_driver_package = installs
         .flat_map(str::split_whitespace)
         .any(|word| word.split('=').next().is_some_and(installs_driver));
     let loader_arguments = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
@@ -124,7 +133,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             .push(Finding::warning(cause, format!("line {line}: this step {what}")).with_fix(fix));
     };
 
-    if has_driver
+    if installs_driver_package
         || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_match(script)
     {
         warn(
@@ -177,10 +186,10 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "name those packages under `apt`, as Ubuntu calls them",
         );
     }
-    let old_python = pattern!(
+    let original_python_path = pattern!(
         r"/usr/(local/)?lib/python3[\d.]*/(dist|site)-packages|/opt/conda/lib/python|(^|&& )/usr/bin/python"
     );
-    if old_python.is_match(script) {
+    if original_python_path.is_match(script) {
         warn(
             Cause::NotCarried,
             "names a path of the old Python, whose packages are now in /opt/venv",

@@ -1,5 +1,9 @@
 //! Converts a `RUN` instruction. Its apt and pip commands become recipe keys, the commands that
 //! only supported those are dropped, and the rest stays as a step.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list. /opt/venv is the one Python environment of an image that
+//! cudabox builds.
 
 use std::sync::LazyLock;
 
@@ -67,14 +71,16 @@ impl DockerfileStage {
             has_secrets: !secrets.is_empty(),
         };
 
+        // The length of `state.kept` up to the last command that does real work. Shell setup after
+        // that command is cut off.
         let mut kept_len = 0;
-        let mut has_dropped = false;
+        let mut has_dropped_command = false;
         for command in shell::commands(&script) {
             let disposition = self.import_command(&command, &mut state, context);
-            has_dropped |= matches!(disposition, Disposition::Dropped);
+            has_dropped_command |= matches!(disposition, Disposition::Dropped);
             let text = match &disposition {
                 Disposition::Dropped => continue,
-                Disposition::Cleanup if has_dropped && kept_len == 0 => continue,
+                Disposition::Cleanup if has_dropped_command && kept_len == 0 => continue,
                 Disposition::Replaced(text) => text,
                 Disposition::ShellSetup | Disposition::Cleanup | Disposition::Kept => command.text,
             };
@@ -251,7 +257,8 @@ impl DockerfileStage {
 
         let verb = rest.first().map_or("", String::as_str);
         let has_own_python = self.history.has_own_python;
-        let has_one_venv = !has_own_python && !self.history.has_own_venv && self.venvs.len() <= 1;
+        let has_at_most_one_venv =
+            !has_own_python && !self.history.has_own_venv && self.venvs.len() <= 1;
         match program {
             _ if verb == "install"
                 && pattern!(r"\Apip[\d.]*\z").is_match(program)
@@ -271,8 +278,8 @@ impl DockerfileStage {
             _ if !inline_env.is_empty() => Disposition::Kept,
             "apt" | "apt-get" => self.import_apt(rest, state),
             "cd" | "pushd" | "popd" => {
-                let is_plain = !verb.is_empty() && !verb.starts_with(['~', '-']);
-                state.folder = if is_plain {
+                let has_literal_target = !verb.is_empty() && !verb.starts_with(['~', '-']);
+                state.folder = if has_literal_target {
                     state
                         .folder
                         .as_ref()
@@ -284,7 +291,7 @@ impl DockerfileStage {
             }
             "set" => Disposition::ShellSetup,
             "export" if rest.iter().all(is_harmless_prefix) => Disposition::ShellSetup,
-            "." | "source" if verb.ends_with("bin/activate") && has_one_venv => {
+            "." | "source" if verb.ends_with("bin/activate") && has_at_most_one_venv => {
                 Disposition::Dropped
             }
             "export" | "." | "source" => {
@@ -301,8 +308,8 @@ impl DockerfileStage {
                 Disposition::Dropped
             }
             "uv" if verb == "sync" => self.import_uv_sync(&rest[1..], state, context),
-            "conda" | "mamba" if self.history.lacks_conda => self.import_conda(rest, state),
-            "rm" if self.history.lacks_conda => self.import_rm(rest, state),
+            "conda" | "mamba" if self.history.has_lost_base_conda => self.import_conda(rest, state),
+            "rm" if self.history.has_lost_base_conda => self.import_rm(rest, state),
             _ => Disposition::Kept,
         }
     }
@@ -310,12 +317,12 @@ impl DockerfileStage {
 
 /// Returns whether a command only deletes a package manager's cache or temporary files.
 fn empties_a_cache(command: &str) -> bool {
-    let empties = pattern!(
+    let cleanup_command = pattern!(
         r"\Arm (-\w+ )+((/var/lib/apt/lists|/var/cache/|(/var)?/tmp/\*|(~|/root)/\.cache)\S* ?)+\z",
         r"\Afind /var/(cache|lib/apt).* -delete\z",
         r"\A(python3? -m )?(pip3?|uv) cache (purge|clean|prune)\z"
     );
-    empties.is_match(command)
+    cleanup_command.is_match(command)
 }
 
 /// Recognises a command whose job cudabox does itself. Returns a description of it, with the reason
@@ -364,7 +371,7 @@ fn shell_script(instruction: &Instruction) -> String {
         // Remove the indentation of continued lines, if it is certain which spaces are inside
         // quotes.
         (_, [])
-            if instruction.is_continued
+            if instruction.spans_several_lines
                 && !pattern!(r#"[^\x00-\x7f]|\$'|"[^"]*(\$\(|`)"#).is_match(&instruction.text) =>
         {
             split_words(&instruction.text, '\\').join(" ")

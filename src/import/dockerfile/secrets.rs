@@ -1,6 +1,9 @@
-//! Handles credentials in a Dockerfile. A recipe is stored in its image, so it must not hold any. A
-//! variable that holds one becomes a secret of the steps, and any other instruction that holds one
-//! is left out.
+//! Handles credentials in a Dockerfile. A recipe is stored in its image, so the recipe must not
+//! contain a credential. A variable with a credential becomes a build secret of the steps. Any
+//! other instruction with a credential is left out.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list.
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
@@ -91,34 +94,38 @@ impl DockerfileStage {
         );
         // The container's shell expands the variables in a command, so their values do not reach
         // the recipe.
-        let is_expanded = !matches!(instruction.keyword, Cmd | Entrypoint | Healthcheck);
-        let names_secret = |text: &&str| {
+        let is_expanded_at_build_time =
+            !matches!(instruction.keyword, Cmd | Entrypoint | Healthcheck);
+        let refers_to_secret = |text: &&str| {
             variables_in(text)
                 .iter()
                 .any(|name| self.secrets.contains_key(*name))
         };
-        let mut kind = (is_expanded && texts.iter().any(names_secret)).then_some("a secret");
+        let mut credential_kind =
+            (is_expanded_at_build_time && texts.iter().any(refers_to_secret)).then_some("a secret");
         texts.extend(
             instruction
                 .heredocs
                 .iter()
                 .map(|heredoc| heredoc.body.as_str()),
         );
-        kind = kind.or_else(|| texts.into_iter().find_map(credentials::find_in_text));
-        if let Some(kind) = kind {
+        credential_kind =
+            credential_kind.or_else(|| texts.into_iter().find_map(credentials::find_in_text));
+        if let Some(credential_kind) = credential_kind {
             self.warn_of_credential(
                 &format!("this {}", instruction.keyword),
-                kind,
+                credential_kind,
                 instruction.line,
             );
         }
-        kind.is_some()
+        credential_kind.is_some()
     }
 
-    /// Warns that `what` is left out because it holds a credential of the given `kind`.
-    pub fn warn_of_credential(&mut self, what: &str, kind: &str, line: usize) {
-        let what =
-            format!("line {line}: {what}, since it holds {kind}, which would stay in the image");
+    /// Warns that `what` is left out because it holds a credential of the given `credential_kind`.
+    pub fn warn_of_credential(&mut self, what: &str, credential_kind: &str, line: usize) {
+        let what = format!(
+            "line {line}: {what}, since it holds {credential_kind}, which would stay in the image"
+        );
         self.draft.warn_omission(
             what,
             "do it in a `run` step that reads the value from its `secrets`",

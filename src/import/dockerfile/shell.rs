@@ -10,8 +10,9 @@ pub struct ScriptCommand<'a> {
     pub text: &'a str,
     /// The separator before the next command: ` && `, `; ` or a newline.
     pub separator: &'static str,
-    /// Whether this is a single plain command. A pipeline is not, and neither is the rest of the
-    /// script from the first `if`, loop, group, `||` or here-document on.
+    /// Whether this is a single plain command. It is false for a pipeline. It is also false for the
+    /// unsplit rest of a script, which starts at the first `if`, loop, group, `||` or
+    /// here-document.
     pub is_simple: bool,
 }
 
@@ -46,9 +47,9 @@ fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
         return None;
     }
     let mut quote = None;
-    let mut depth = 0;
+    let mut substitution_depth = 0;
     let mut is_simple = true;
-    let mut previous = ' ';
+    let mut previous_char = ' ';
     let mut chars = script.char_indices();
     while let Some((index, c)) = chars.next() {
         let rest = &script[index..];
@@ -66,29 +67,29 @@ fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
             (_, Some(open)) if c == open => quote = None,
             ('\\', _) if quote != Some('\'') => drop(chars.next()),
             // Quoting restarts inside a command substitution, which this scan does not track.
-            ('(', Some('"')) if previous == '$' && rest.split(')').next()?.contains('"') => {
+            ('(', Some('"')) if previous_char == '$' && rest.split(')').next()?.contains('"') => {
                 return None;
             }
             (_, Some(_)) => {}
-            ('\'', _) if previous == '$' => return None,
+            ('\'', _) if previous_char == '$' => return None,
             ('"' | '\'' | '`', _) => quote = Some(c),
-            ('(', _) if depth == 0 && previous != '$' => return None,
-            ('(', _) => depth += 1,
-            (')', _) if depth > 0 => depth -= 1,
-            _ if depth > 0 => {}
+            ('(', _) if substitution_depth == 0 && previous_char != '$' => return None,
+            ('(', _) => substitution_depth += 1,
+            (')', _) if substitution_depth > 0 => substitution_depth -= 1,
+            _ if substitution_depth > 0 => {}
             _ if rest.starts_with("||") || rest.starts_with("<<") => return None,
             ('&', _) if rest.starts_with("&&") => return split_here(" && ", &rest[2..]),
-            ('&', _) if !"<>".contains(previous) && !rest.starts_with("&>") => return None,
+            ('&', _) if !"<>".contains(previous_char) && !rest.starts_with("&>") => return None,
             ('|', _) => is_simple = false,
             (';' | '\n', _) if !is_simple && pipeline_continues(&script[..index]) => return None,
             (';', _) => return split_here("; ", &rest[1..]),
             ('\n', _) => return split_here("\n", rest),
-            ('#', _) if previous.is_whitespace() => {
+            ('#', _) if previous_char.is_whitespace() => {
                 return split_here("\n", rest.split_once('\n').map_or("", |(_, after)| after));
             }
             _ => {}
         }
-        previous = c;
+        previous_char = c;
     }
     Some((
         ScriptCommand {
@@ -119,6 +120,7 @@ impl ScriptCommand<'_> {
             if words.len() > MAX_WORDS {
                 return None;
             }
+            // As in a shell, only an unquoted word is split after expansion.
             if word.contains(['"', '\'']) {
                 words.push(expanded);
             } else {

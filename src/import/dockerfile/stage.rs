@@ -1,4 +1,8 @@
 //! Defines the state of one Dockerfile stage, which is a `FROM` and the instructions after it.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list. /opt/venv is the one Python environment of an image that
+//! cudabox builds.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -33,12 +37,14 @@ pub struct DockerfileStage {
     pub base: Option<DockerfileBase>,
     /// The line of the stage's `FROM`.
     pub line: usize,
+    /// The line of the stage's last instruction.
     pub last_line: usize,
-    /// The `FROM` lines of the stages that this one accounts for: itself, those that it continues,
-    /// and those that only name an image which it copies from.
-    pub covered_stages: BTreeSet<usize>,
+    /// The `FROM` line numbers of the stages that are imported together with this one: this stage,
+    /// the stages that it starts from, and the lone `FROM` stages that it copies from. Any other
+    /// unused stage is reported as left out.
+    pub covered_from_lines: BTreeSet<usize>,
     /// The `ONBUILD` instructions, which take effect in a stage that starts from this one.
-    pub triggers: Vec<Instruction>,
+    pub onbuild_instructions: Vec<Instruction>,
     pub secrets: Rc<SecretVariables>,
     pub env: Rc<DockerfileVariables>,
     pub args: Rc<DockerfileVariables>,
@@ -49,10 +55,10 @@ pub struct DockerfileStage {
     pub steps: Vec<ImportedStep>,
     pub history: RunHistory,
     /// Whether no instruction has changed the base image's files.
-    pub has_base_files_only: bool,
+    pub has_unchanged_base_files: bool,
     /// The virtual environments that the Dockerfile creates. Each becomes a link to /opt/venv.
     pub venvs: Vec<String>,
-    /// The keys under `image`.
+    /// The keys under the recipe's `image`, such as `cmd` and `labels`.
     pub config: Map<String, Value>,
     /// The notes about this stage. They are shown only if the recipe uses the stage.
     pub draft: ImportDraft,
@@ -72,8 +78,8 @@ impl DockerfileStage {
         let mut stage = Self {
             line,
             last_line: line,
-            covered_stages: BTreeSet::from([line]),
-            triggers: Vec::new(),
+            covered_from_lines: BTreeSet::from([line]),
+            onbuild_instructions: Vec::new(),
             secrets: Rc::default(),
             packages: base.as_ref().map(StagePackages::of).unwrap_or_default(),
             workdir: if is_pytorch { "/workspace" } else { "/" }.into(),
@@ -84,7 +90,7 @@ impl DockerfileStage {
             shell: None,
             steps: Vec::new(),
             history: RunHistory::default(),
-            has_base_files_only: true,
+            has_unchanged_base_files: true,
             venvs: Vec::new(),
             config: Map::new(),
             has_own_cmd: false,
@@ -93,7 +99,7 @@ impl DockerfileStage {
             base,
             escape,
         };
-        stage.history.lacks_conda = is_pytorch;
+        stage.history.has_lost_base_conda = is_pytorch;
         match stage.base.clone() {
             Some(DockerfileBase {
                 kind:
@@ -131,7 +137,7 @@ impl DockerfileStage {
             has_own_cmd: false,
             ..self.clone()
         };
-        stage.covered_stages.insert(line);
+        stage.covered_from_lines.insert(line);
         stage
     }
 

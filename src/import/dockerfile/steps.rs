@@ -1,5 +1,8 @@
-//! Defines the steps that remain after packages have become keys, and writes them as a recipe's
-//! `steps`.
+//! Defines the commands, copies and downloads (steps) that remain of a Dockerfile once its packages
+//! have become recipe keys, and writes them as the recipe's `steps`.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
+//! instructions after it.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -179,7 +182,7 @@ impl<'a> StepWriter<'a> {
                     let mut commands =
                         restore_variables(script, environment, &final_env, &self.referenced);
                     let mut secrets = secrets.clone();
-                    for variable in self.secrets_read(script, environment, &referenced_by_steps) {
+                    for variable in self.secrets_needed(script, environment, &referenced_by_steps) {
                         let Some(id) = secret_id(variable) else {
                             continue;
                         };
@@ -209,7 +212,7 @@ impl<'a> StepWriter<'a> {
                     if environment.workdir != stage.workdir {
                         commands.push(format!("cd {folder}"));
                     }
-                    commands.extend(vacate_workdir(
+                    commands.extend(remove_empty_workdir_command(
                         script,
                         environment,
                         &stage.workdir,
@@ -240,7 +243,7 @@ impl<'a> StepWriter<'a> {
     /// A step gets the secrets that it refers to. A secret that no step refers to is presumably
     /// read by a program, so every step gets it, unless it is an `ARG` that only defines another
     /// variable.
-    fn secrets_read<'s>(
+    fn secrets_needed<'s>(
         &self,
         script: &str,
         environment: &'s RunEnvironment,
@@ -265,30 +268,34 @@ impl<'a> StepWriter<'a> {
 /// create it, as `useradd` and `git clone` do.
 ///
 /// A recipe creates its `workdir` before the first step, which would make those commands fail.
-/// `unmentioned` holds that directory and its parents until a step mentions them.
-fn vacate_workdir(
+/// `unmentioned_folders` holds that directory and its parents until a step mentions them.
+fn remove_empty_workdir_command(
     script: &str,
     environment: &RunEnvironment,
     workdir: &str,
-    unmentioned: &mut Vec<&str>,
+    unmentioned_folders: &mut Vec<&str>,
 ) -> Option<String> {
-    unmentioned.retain(|folder| !Path::new(&environment.workdir).starts_with(folder));
+    unmentioned_folders.retain(|folder| !Path::new(&environment.workdir).starts_with(folder));
     let words: HashSet<_> = script
         .split(|c: char| c.is_whitespace() || "/'\";".contains(c))
         .collect();
-    let is_named = |folder: &&str| {
+    let is_mentioned = |folder: &&str| {
         folder
             .rsplit('/')
             .next()
             .is_some_and(|name| words.contains(name))
     };
-    let outermost = unmentioned.iter().rposition(is_named)?;
-    let folders =
-        Vec::from_iter(unmentioned[..=outermost].iter().map(|folder| quote(folder))).join(" ");
-    let is_a_home =
-        unmentioned[outermost].starts_with("/home/") || script.contains(unmentioned[outermost]);
-    unmentioned.retain(|folder| !is_named(folder));
-    let makes_a_home = is_a_home && pattern!(r"\b(useradd|adduser) ").is_match(script);
+    let outermost = unmentioned_folders.iter().rposition(is_mentioned)?;
+    let folders = Vec::from_iter(
+        unmentioned_folders[..=outermost]
+            .iter()
+            .map(|folder| quote(folder)),
+    )
+    .join(" ");
+    let may_be_home_folder = unmentioned_folders[outermost].starts_with("/home/")
+        || script.contains(unmentioned_folders[outermost]);
+    unmentioned_folders.retain(|folder| !is_mentioned(folder));
+    let makes_a_home = may_be_home_folder && pattern!(r"\b(useradd|adduser) ").is_match(script);
     if !makes_a_home && !pattern!(r"\b(clone |mkdir [^-]|ln -s|mv )").is_match(script) {
         return None;
     }
@@ -357,10 +364,10 @@ fn restore_variables(
         .args
         .iter()
         .filter(|(name, _)| is_read(name) && !environment.env.contains_key(*name));
-    let differing = args.chain(environment.env.iter()).filter(|(name, value)| {
+    let differing_variables = args.chain(environment.env.iter()).filter(|(name, value)| {
         final_env.get(*name) != Some(value) && !(*name == "PATH" && is_in_final_path(value))
     });
-    let mut set: Vec<_> = differing
+    let mut assignments: Vec<_> = differing_variables
         .map(|(name, value)| {
             format!(
                 "{name}={}",
@@ -370,7 +377,7 @@ fn restore_variables(
         .collect();
     if pattern!(r"\b(apt|apt-get|dpkg\S*) ").is_match(script) && !script.contains("DEBIAN_FRONTEND")
     {
-        set.push("DEBIAN_FRONTEND=noninteractive".into());
+        assignments.push("DEBIAN_FRONTEND=noninteractive".into());
     }
     // If these were set earlier than in the Dockerfile, they would change what a step downloads,
     // loads or compiles.
@@ -382,8 +389,8 @@ fn restore_variables(
             && !environment.env.contains_key(*name)
             && !environment.args.contains_key(*name)
     };
-    let unset: Vec<_> = final_env.keys().filter(is_set_too_early).cloned().collect();
-    let commands = [("unset", unset), ("export", set)]
+    let names_to_unset: Vec<_> = final_env.keys().filter(is_set_too_early).cloned().collect();
+    let commands = [("unset", names_to_unset), ("export", assignments)]
         .into_iter()
         .filter(|(_, words)| !words.is_empty());
     commands

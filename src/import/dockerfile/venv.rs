@@ -1,5 +1,9 @@
 //! Converts the commands in a `RUN` instruction that create a virtual environment, including
 //! `uv sync`.
+//!
+//! A recipe is the YAML file from which cudabox builds an image. A step is a command, copy or
+//! download in the recipe's `steps` list. /opt/venv is the one Python environment of an image that
+//! cudabox builds.
 
 use serde_json::json;
 
@@ -21,10 +25,11 @@ impl DockerfileStage {
         state: &RunState,
         context: &DockerfileContext,
     ) -> Disposition {
-        let harmless = pattern!(
+        let harmless_option = pattern!(
             r"\A(-[qv]+|--(frozen|locked|no-dev|no-cache|no-progress|compile-bytecode|inexact|active|link-mode=\w+))\z"
         );
         let mut extras = Vec::new();
+        // The options for `pip install .`, or `None` if the project itself is not installed.
         let mut install_options = Some("--no-deps -e");
         let mut words = words.iter().map(String::as_str);
         while let Some(word) = words.next() {
@@ -33,7 +38,7 @@ impl DockerfileStage {
                 "--no-install-project" | "--no-install-workspace" => install_options = None,
                 "--no-editable" => install_options = install_options.and(Some("--no-deps")),
                 _ if word.starts_with("--extra=") => extras.push(&word["--extra=".len()..]),
-                _ if harmless.is_match(word) => {}
+                _ if harmless_option.is_match(word) => {}
                 _ => return Disposition::Kept,
             }
         }
@@ -46,9 +51,9 @@ impl DockerfileStage {
         if !extras.is_empty() {
             project["extras"] = json!(extras);
         }
-        let mut trial = project.clone();
+        let mut python_key_to_validate = project.clone();
         if let Some(version) = &self.packages.python {
-            trial["version"] = json!(version);
+            python_key_to_validate["version"] = json!(version);
         }
         let is_second_project = self
             .packages
@@ -59,7 +64,7 @@ impl DockerfileStage {
         if may_use_other_venv
             || state.sets_variables
             || state.has_secrets
-            || !context.recipe_accepts("python", &trial)
+            || !context.recipe_accepts("python", &python_key_to_validate)
         {
             return Disposition::Kept;
         }

@@ -1,4 +1,4 @@
-//! Expands the quotes and variables in a word, as Docker does or as a shell does.
+//! Expands the quotes and variables in one word of a Dockerfile, as Docker does or as a shell does.
 
 use std::collections::BTreeMap;
 
@@ -40,6 +40,8 @@ pub fn expand(
     .read_until(None)
 }
 
+/// The state of expanding one word. `rest` is the unread text, and `depth` counts the open quotes
+/// and braces.
 struct Expansion<'a> {
     rest: &'a str,
     variables: &'a DockerfileVariables,
@@ -148,11 +150,12 @@ impl Expansion<'_> {
             .find(|operator| self.skip_prefix(operator))
             .ok_or("Docker has no such form of `${…}`")?;
         let word = self.read_nested('}')?;
-        let set = value.filter(|value| !operator.starts_with(':') || !value.is_empty());
+        // With a colon, as in `${NAME:-word}`, an empty value counts as unset.
+        let value_if_set = value.filter(|value| !operator.starts_with(':') || !value.is_empty());
         match operator.trim_start_matches(':') {
-            "-" => Ok(set.map_or(word, String::from)),
-            "+" => Ok(set.map(|_| word).unwrap_or_default()),
-            "?" => set
+            "-" => Ok(value_if_set.map_or(word, String::from)),
+            "+" => Ok(value_if_set.map(|_| word).unwrap_or_default()),
+            "?" => value_if_set
                 .map(String::from)
                 .ok_or("a variable that is required has no value"),
             _ => apply_pattern(value.unwrap_or_default(), operator, &word),
@@ -171,17 +174,19 @@ fn apply_pattern(value: &str, operator: &str, word: &str) -> ExpansionResult<Str
         Some(glob_and_new) if operator.starts_with('/') => glob_and_new,
         _ => (word, ""),
     };
-    let any = if operator == "#" { ".*?" } else { ".*" };
-    let old = regex::escape(glob).replace(r"\*", any).replace(r"\?", ".");
+    let wildcard = if operator == "#" { ".*?" } else { ".*" };
+    let pattern_source = regex::escape(glob)
+        .replace(r"\*", wildcard)
+        .replace(r"\?", ".");
     let compile = |source: String| {
         Regex::new(&format!("(?s){source}")).map_err(|_| "a pattern is too complex")
     };
     Ok(match operator {
-        "#" | "##" => compile(format!("^{old}"))?.replace(value, ""),
-        "%" => compile(format!("^(.*){old}$"))?.replace(value, "$1"),
-        "%%" => compile(format!("{old}$"))?.replace(value, ""),
-        "/" => compile(old)?.replace(value, NoExpand(new)),
-        _ => compile(old)?.replace_all(value, NoExpand(new)),
+        "#" | "##" => compile(format!("^{pattern_source}"))?.replace(value, ""),
+        "%" => compile(format!("^(.*){pattern_source}$"))?.replace(value, "$1"),
+        "%%" => compile(format!("{pattern_source}$"))?.replace(value, ""),
+        "/" => compile(pattern_source)?.replace(value, NoExpand(new)),
+        _ => compile(pattern_source)?.replace_all(value, NoExpand(new)),
     }
     .into_owned())
 }

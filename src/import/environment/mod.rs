@@ -1,5 +1,10 @@
 //! Imports environment variables, symbolic links and the dynamic loader's directories. These cause
 //! most of the problems that no version mismatch explains.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
+//! which cudabox builds an image. A draft is a recipe under construction, with notes for the user.
+//! A step is a command, copy or download in the recipe's `steps` list. A capture is the output of
+//! cudabox's script that describes a machine or an image.
 
 mod variables;
 
@@ -43,7 +48,7 @@ fn is_safe_path(text: &str) -> bool {
 }
 
 /// Returns whether the OS or a package installs libraries into `folder`.
-fn is_packaged(folder: &str) -> bool {
+fn is_packaged_library_folder(folder: &str) -> bool {
     pattern!(
         r"\A(/usr)?/lib(64|/[a-z0-9_]+-linux-gnu)?\z",
         r"\A/usr/local/cuda[-0-9.]*/(lib|lib64|targets/[^/]+/lib)\z"
@@ -79,12 +84,12 @@ impl EnvironmentImporter<'_> {
             return;
         }
         for toolkit in stack::toolkits(self.setup.observed) {
-            let is_usual =
+            let is_usual_home =
                 |home: &&str| pattern!(r"\A/usr(/local/cuda[-0-9.]*|/lib/.*)?/?\z").is_match(home);
             if let Some(home) = toolkit
                 .home
                 .as_deref()
-                .filter(|home| is_safe_path(home) && !is_usual(home))
+                .filter(|home| is_safe_path(home) && !is_usual_home(home))
             {
                 let home = home.trim_end_matches('/');
                 let series = toolkit.version.series();
@@ -147,7 +152,7 @@ impl EnvironmentImporter<'_> {
             .env
             .get("LD_LIBRARY_PATH")
             .map_or("", String::as_str);
-        let has_stub = self.stack.toolkit().from != InstallMethod::Wheels
+        let toolkit_has_stub = self.stack.toolkit().from != InstallMethod::Wheels
             && self.stack.toolkit().gcc.is_some();
         for library in self
             .setup
@@ -173,7 +178,7 @@ impl EnvironmentImporter<'_> {
                 };
                 self.draft
                     .note_change(format!("{folder}/{name} is left out: it {what}"));
-            } else if library.is_stub && !has_stub {
+            } else if library.is_stub && !toolkit_has_stub {
                 self.draft.note_omission(format!(
                     "{folder}/{name}, a stub that this toolkit does not come with"
                 ));
@@ -185,7 +190,7 @@ impl EnvironmentImporter<'_> {
                 if !library_path
                     .split(':')
                     .any(|entry| entry.trim_end_matches('/') == folder)
-                    && !is_packaged(folder)
+                    && !is_packaged_library_folder(folder)
                 {
                     self.add_step(format!(
                         "echo '{folder}' >> /etc/ld.so.conf.d/00-imported.conf && ldconfig"
@@ -195,8 +200,8 @@ impl EnvironmentImporter<'_> {
         }
     }
 
-    /// Keeps cuDNN as a separate install. If a wheel of the same version replaced it, links to its
-    /// files would dangle.
+    /// Keeps the system's cuDNN as a separate installation. If a cuDNN wheel of the same version
+    /// replaced that installation, the recreated links would dangle.
     fn keep_cudnn_separate(&mut self) {
         let Some(cudnn) = self
             .stack
@@ -244,8 +249,9 @@ impl EnvironmentImporter<'_> {
         {
             return None;
         }
-        if is_packaged(real_folder) {
-            let is_manual_link = !is_packaged(folder) || !real_name.starts_with(name);
+        if is_packaged_library_folder(real_folder) {
+            let is_manual_link =
+                !is_packaged_library_folder(folder) || !real_name.starts_with(name);
             if !is_manual_link || !is_safe_path(real_path) {
                 return None;
             }
@@ -257,15 +263,17 @@ impl EnvironmentImporter<'_> {
             .cudnn
             .as_ref()
             .filter(|cudnn| real_name == format!("libcudnn.so.{}", cudnn.version.truncated(3)));
-        let installed = match self.stack.toolkit().from {
+        let image_cudnn_folder = match self.stack.toolkit().from {
             InstallMethod::Nvidia | InstallMethod::LocalDeb => {
                 format!("/usr/lib/{}-linux-gnu", self.stack.arch.uname())
             }
             _ => "/usr/local/lib".into(),
         };
-        if cudnn.is_none() || *folder == installed {
+        if cudnn.is_none() || *folder == image_cudnn_folder {
             return None;
         }
-        Some(format!("ln -sf {installed}/libcudnn*.so.* '{folder}'"))
+        Some(format!(
+            "ln -sf {image_cudnn_folder}/libcudnn*.so.* '{folder}'"
+        ))
     }
 }

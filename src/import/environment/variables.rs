@@ -1,4 +1,9 @@
 //! Decides which of a setup's environment variables reach the recipe, and with which values.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
+//! which cudabox builds an image. A capture is the output of cudabox's script that describes a
+//! machine or an image. With `--fixed`, the import repairs the original's problems instead of
+//! reproducing them.
 
 use super::{CUDA_HOME, EnvironmentImporter, is_safe_path};
 use crate::check::variables::CudaFolder;
@@ -26,10 +31,10 @@ fn is_safe_value(name: &str, value: &str) -> bool {
         }
         // Only known options pass, because others can name a program for nvcc to run.
         "NVCC_PREPEND_FLAGS" | "NVCC_APPEND_FLAGS" => {
-            let options = pattern!(
+            let known_options = pattern!(
                 r"\A( *--?(allow-unsupported-compiler|(arch|std)[ =][a-z0-9_+]+|ccbin[ =](/usr/bin/)?g(cc|\+\+)(-[0-9]{1,2})?))* *\z"
             );
-            options.is_match(value)
+            known_options.is_match(value)
         }
         // A UUID identifies a GPU only on the original machine.
         "CUDA_VISIBLE_DEVICES" => {
@@ -116,10 +121,10 @@ impl EnvironmentImporter<'_> {
             .map(|capture| capture.libraries())
             .unwrap_or_default();
         let is_harmful = |folder: &&str| {
-            let holds_library = libraries
+            let contains_cuda_library = libraries
                 .iter()
                 .any(|library| library.folder == folder.trim_end_matches('/'));
-            is_safe_path(folder) && (holds_library || CudaFolder::of(folder).is_some())
+            is_safe_path(folder) && (contains_cuda_library || CudaFolder::of(folder).is_some())
         };
         let mut folders: Vec<_> = value.split(':').collect();
         for folder in folders.extract_if(.., |folder| is_harmful(&*folder)) {
@@ -135,8 +140,8 @@ impl EnvironmentImporter<'_> {
         }
     }
 
-    /// Returns the plain absolute entries of a search path. Entries inside a Python environment are
-    /// moved to the image's environment.
+    /// Returns the plain absolute entries of a search path. An entry under `site-packages` or
+    /// `dist-packages` is rewritten to point into the image's /opt/venv.
     fn translate_search_path(&mut self, name: &str, value: &str) -> String {
         // A pasted `export` line refers to the variable's earlier value, which is empty in the
         // image.

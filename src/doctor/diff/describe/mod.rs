@@ -1,4 +1,8 @@
 //! Converts a report, an image, a lock or a recipe into a common map of properties and values.
+//!
+//! A side is one of the two setups that `cudabox diff` compares. A capture is the output of
+//! cudabox's script that describes a machine or an image. A recipe is the YAML file from which
+//! cudabox builds an image. A lock is the file that pins the exact versions for a recipe.
 
 mod observed;
 mod recipe;
@@ -30,7 +34,7 @@ pub struct SetupDescription {
     pub(super) values: BTreeMap<DiffProperty, DiffValue>,
     source: DescriptionSource,
     /// The properties that are known from the image itself and do not appear in its capture.
-    image_only: BTreeSet<DiffProperty>,
+    absent_from_capture: BTreeSet<DiffProperty>,
     /// A hash of the image's layers, if this describes an image.
     pub(super) layers: Option<String>,
 }
@@ -50,7 +54,7 @@ impl SetupDescription {
         Self {
             values: BTreeMap::new(),
             source,
-            image_only: BTreeSet::new(),
+            absent_from_capture: BTreeSet::new(),
             layers: None,
         }
     }
@@ -80,8 +84,8 @@ impl SetupDescription {
         )
     }
 
-    /// Returns whether this side would list the property if it had it. If so, its absence here is a
-    /// difference from `other`.
+    /// Returns whether this side's source would list `property` if the setup had that property. If
+    /// so, a property that only `other` has is a real difference, and not just unstated.
     pub(super) fn would_list(&self, property: &DiffProperty, other: &Self) -> bool {
         use DescriptionSource::{Capture, Image, Lock, LockedRecipe, Recipe};
         if let Some(answer) = self.would_list_for_image(property, other) {
@@ -89,7 +93,7 @@ impl SetupDescription {
         }
         let [own_source, other_source] = [self.source, other.source]
             .map(|source| if source == Image { Capture } else { source });
-        let both = |sources: &[DescriptionSource]| {
+        let both_are_among = |sources: &[DescriptionSource]| {
             sources.contains(&own_source) && sources.contains(&other_source)
         };
         match property {
@@ -102,22 +106,26 @@ impl SetupDescription {
             | DiffProperty::TorchCuda => false,
             // Every virtual environment starts with these, and no lock lists them.
             DiffProperty::Pip(name) if ["pip", "setuptools"].contains(&name.as_str()) => {
-                own_source == other_source && both(&[Capture, Recipe])
+                own_source == other_source && both_are_among(&[Capture, Recipe])
             }
-            DiffProperty::Pip(_) => both(&[Capture, Lock, LockedRecipe]) || both(&[Recipe]),
+            DiffProperty::Pip(_) => {
+                both_are_among(&[Capture, Lock, LockedRecipe]) || both_are_among(&[Recipe])
+            }
             DiffProperty::Deb(_) | DiffProperty::Gcc | DiffProperty::Python => {
-                both(&[Capture]) || both(&[Lock, LockedRecipe]) || both(&[Recipe])
+                both_are_among(&[Capture])
+                    || both_are_among(&[Lock, LockedRecipe])
+                    || both_are_among(&[Recipe])
             }
             DiffProperty::Variable(_)
             | DiffProperty::Step(_)
             | DiffProperty::Key("cuda.static" | "image" | "stages" | "secrets") => {
-                both(&[Capture]) || both(&[Recipe, LockedRecipe])
+                both_are_among(&[Capture]) || both_are_among(&[Recipe, LockedRecipe])
             }
             DiffProperty::Key(
                 "base-layers" | "copied-files" | "tensorrt.locked" | "extensions.locked"
                 | "downloads.locked",
             ) => false,
-            _ => both(&[Capture]) || both(&[Recipe, Lock, LockedRecipe]),
+            _ => both_are_among(&[Capture]) || both_are_among(&[Recipe, Lock, LockedRecipe]),
         }
     }
 
@@ -138,7 +146,9 @@ impl SetupDescription {
                 DescriptionSource::Lock | DescriptionSource::LockedRecipe,
                 DiffProperty::Deb(_),
             ) => Some(true),
-            (_, DescriptionSource::Image, _) if other.image_only.contains(property) => Some(false),
+            (_, DescriptionSource::Image, _) if other.absent_from_capture.contains(property) => {
+                Some(false)
+            }
             _ => None,
         }
     }

@@ -1,4 +1,8 @@
 //! Describes a setup that exists: a machine or an image, as a report or Docker shows it.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A capture is the output of
+//! cudabox's script that describes a machine or an image. A recipe is the YAML file from which
+//! cudabox builds an image.
 
 use std::collections::btree_map::Entry;
 
@@ -74,7 +78,7 @@ impl SetupDescription {
         for (name, value) in from_image.values {
             if let Entry::Vacant(entry) = description.values.entry(name.clone()) {
                 entry.insert(value);
-                description.image_only.insert(name);
+                description.absent_from_capture.insert(name);
             }
         }
         description

@@ -1,4 +1,7 @@
 //! Describes the setup that a recipe or a lock specifies.
+//!
+//! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
+//! which cudabox builds an image. A lock is the file that pins the exact versions for a recipe.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::VersionOrUrl;
@@ -12,7 +15,8 @@ use crate::plan::lock::{self, Lock, LockInputs};
 use crate::recipe::{EnvSegment, Recipe};
 
 impl SetupDescription {
-    /// Describes a lock. Variables and steps are not in a lock, so they come from `recipe`.
+    /// Describes a lock. Environment variables and build steps are not in a lock, so they come from
+    /// `recipe`.
     pub fn from_lock(lock: &Lock, recipe: Option<&Recipe>) -> Self {
         let mut description = Self::from_inputs(
             &lock.asked,
@@ -188,6 +192,7 @@ impl SetupDescription {
             );
         }
         for (name, key) in [("cuda.from", "cuda"), ("cudnn.from", "cudnn")] {
+            // In an input line, the source of the packages follows ` from `.
             let install_methods =
                 lines(key).filter_map(|line| Some(DiffValue::text(line.split_once(" from ")?.1)));
             description.set(DiffProperty::Key(name), DiffValue::list(install_methods));
@@ -233,6 +238,7 @@ impl SetupDescription {
                     None
                 }
             };
+            // This is `None` if the value refers to another variable.
             let literal: Option<String> = value.0.iter().map(text).collect();
             self.set(
                 DiffProperty::Variable(name.clone()),

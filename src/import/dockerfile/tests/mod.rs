@@ -226,7 +226,7 @@ fn stages_are_ordered_by_dependency_and_set_only_differing_keys() {
 }
 
 #[test]
-fn python_packages_that_are_copied_from_a_stage_become_the_images_own() {
+fn python_packages_copied_from_a_stage_are_installed_in_the_final_image() {
     let recipe_for = |build: &str, path: &str| {
         recipe(&format!("RUN {build}\n{DEVEL}COPY --from=0 {path} {path}"))
     };
@@ -343,7 +343,7 @@ fn steps_see_the_folder_and_the_variables_that_docker_would_give_them() {
 }
 
 #[test]
-fn variables_keep_the_images_own_path_and_no_secret() {
+fn imported_variables_keep_the_default_path_and_omit_secrets() {
     let text = recipe(
         "ARG HF_TOKEN=hunter2 GIT_PAT=hunter2 C=ghp_hunter2hunter2hunter2\nENV A=1 PRICE=\\$5 PIP_INDEX_URL=https://me:hunter2@example.com\nENV A=2 B=$A$CUDA_VERSION\n\
          ENV PATH /app/bin:/usr/local/cuda/bin:$PATH\nENV PYTHONPATH=$PYTHONPATH:/app\nRUN get $HF_TOKEN",
@@ -365,7 +365,7 @@ fn variables_keep_the_images_own_path_and_no_secret() {
 }
 
 #[test]
-fn a_virtual_environment_becomes_a_link_to_the_images_own() {
+fn a_virtual_environment_becomes_a_link_to_opt_venv() {
     let text = recipe(
         "RUN python3.11 -m venv /srv/env && . /srv/env/bin/activate && pip install numpy\nCMD /usr/bin/python a.py",
     );
@@ -384,7 +384,7 @@ fn a_virtual_environment_becomes_a_link_to_the_images_own() {
 }
 
 #[test]
-fn problems_are_reported_by_line_and_fixed_if_they_are_keys() {
+fn problems_are_reported_by_line_and_fixed_only_in_recipe_keys() {
     let text = format!(
         "{DEVEL}RUN apt-get install -y nvidia-driver-550 nvidia-cuda-toolkit\nENV CUDA_VISIBLE_DEVICES=\"\"\n\
          RUN cp cudnn/lib/libcudnn* /usr/local/cuda/lib64\n\
@@ -443,7 +443,7 @@ fn extending_a_variable_or_requirement_keeps_its_earlier_value() {
 }
 
 #[test]
-fn a_base_without_cuda_gets_the_one_that_is_installed() {
+fn a_base_without_cuda_gets_the_cuda_version_that_the_dockerfile_installs() {
     for (text, fragments) in [
         (
             "FROM ubuntu:22.04\nRUN apt install cuda-toolkit-12-4",
