@@ -229,7 +229,11 @@ struct BuildKitStage {
 
 impl BuildKitStage {
     async fn new(rendered: RenderedDockerfile, parent_key: CacheKey) -> Result<Self> {
-        let instructions = (layers::LAYOUT, parent_key, rendered.dockerfile.clone());
+        let instructions = (
+            layers::LAYER_FORMAT_VERSION,
+            parent_key,
+            rendered.dockerfile.clone(),
+        );
         run_blocking(move || {
             let (key, hashes) = inputs::key_and_file_hashes(&instructions, &rendered.inputs)?;
             Ok(Self {

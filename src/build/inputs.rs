@@ -253,7 +253,7 @@ mod tests {
             folder: folder.path().into(),
             path: "app.c".into(),
             mode: None,
-            recipes: Vec::new(),
+            recipe_files: Vec::new(),
         };
         let inputs = [ContextInput {
             path: "copy".into(),

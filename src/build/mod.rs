@@ -197,7 +197,7 @@ impl BuildRequest<'_> {
         // Containers are removed before images, because a container keeps its image in use.
         let (unfinished_image, (), ()) = tokio::join!(
             engine.inspect_image(&unfinished),
-            engine.remove_orphans_of(&label),
+            engine.remove_orphans_with_label(&label),
             engine.remove_orphans()
         );
         if let Some(unfinished_image) = unfinished_image? {

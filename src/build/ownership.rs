@@ -3,7 +3,7 @@
 
 use super::KEY_LABEL;
 use crate::host::Context;
-use crate::host::docker::{DockerImage, is_helper};
+use crate::host::docker::{DockerImage, is_helper_image};
 use crate::model::facts::Distro;
 use crate::model::{ImageRef, Result};
 
@@ -19,7 +19,7 @@ pub async fn is_protected_tag(context: &Context, name: &ImageRef) -> Result<bool
         .as_str()
         .trim_start_matches("docker.io/")
         .trim_start_matches("library/");
-    if is_helper(name)
+    if is_helper_image(name)
         || Distro::all()
             .iter()
             .any(|os| os.official_image() == short_name)

@@ -32,7 +32,7 @@ impl ScriptRun<'_> {
         self.secrets.mount(container).await?;
         let print = |output: &[u8]| {
             let text = self.secrets.redact(output);
-            terminal.detail(&text);
+            terminal.print_if_verbose(&text);
             output_tail.push(text.as_bytes());
         };
         let status = container

@@ -27,24 +27,26 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
         let name = &extension.name;
         // With build isolation, pip compiles in a fresh environment, so the image's torch is not
         // involved.
-        let finding = match torch_build.filter(|_| !extension.is_isolated) {
+        let finding = match torch_build.filter(|_| !extension.uses_build_isolation) {
             // If CUDA comes from the base image and the recipe states no version, the real version
             // is unknown until locking. `cuda_major` is then only a guess, so no mismatch is
             // reported.
             Some(build)
                 if build.cuda.major() != cuda_major
-                    && !recipe.versions_left_to_base().contains(&"cuda".into()) =>
+                    && !recipe
+                        .components_with_unknown_base_version()
+                        .contains(&"cuda".into()) =>
             {
                 let message =
                     format!("{build} refuses to compile {name} with the nvcc of CUDA {cuda_major}");
                 let set = vec![format!("cuda.version={}", build.cuda.major())];
                 Finding {
-                    set,
+                    suggested_overrides: set,
                     ..Finding::error(Cause::FrameworkToolkitMismatch, message)
                 }
                 .with_fix(format!("set `cuda: {}`", build.cuda.major()))
             }
-            _ if !extension.in_stage && !recipe.cuda.profile.has_nvcc() => {
+            _ if !extension.is_built_in_separate_stage && !recipe.cuda.profile.has_nvcc() => {
                 let fix = "add a stage `extensions` with the same Python, frameworks \
                            and targets, and with nvcc";
                 Finding::warning(
@@ -61,7 +63,9 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
     let sets_arch_list =
         |env: &[(String, _)]| env.iter().any(|(name, _)| name == "TORCH_CUDA_ARCH_LIST");
     let extension_without_archs = recipe.extensions.iter().find(|extension| {
-        !extension.is_isolated && extension.needs_compiling() && !sets_arch_list(&extension.env)
+        !extension.uses_build_isolation
+            && extension.needs_compiling()
+            && !sets_arch_list(&extension.env)
     });
     // `stack.archs` is empty if the recipe has neither `archs` nor a target GPU.
     // `extension_archs()` then falls back to a default list, which this note reports.

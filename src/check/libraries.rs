@@ -47,7 +47,8 @@ pub fn resolve_cudnn(
         .iter()
         .find(|row| row.cuda_majors.contains(&cuda_major))
         .map(|row| &row.cudnn);
-    let first_without_gpu = oldest_gpu.and_then(|gpu| CudnnRelease::first_without(gpu.sm));
+    let first_without_gpu =
+        oldest_gpu.and_then(|gpu| CudnnRelease::first_without_support_for(gpu.sm));
     let dropped_gpu = oldest_gpu.filter(|_| {
         first_without_gpu
             .as_ref()

@@ -69,7 +69,7 @@ pub fn suggest_fix(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut V
         } else {
             format!("{hint}, or {existing}")
         };
-        finding.set.clone_from(&set);
+        finding.suggested_overrides.clone_from(&set);
     }
 }
 

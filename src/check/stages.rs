@@ -27,8 +27,8 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, image_findings: &[Finding]) 
         findings.extend(stage_findings.filter(is_new).map(|finding| {
             Finding {
                 message: format!("in the stage `{name}`, {}", finding.message),
-                set: finding
-                    .set
+                suggested_overrides: finding
+                    .suggested_overrides
                     .iter()
                     .map(|key| format!("stages.{name}.{key}"))
                     .collect(),

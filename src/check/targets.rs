@@ -27,7 +27,7 @@ impl MachineContext {
     pub fn of(recipe: &Recipe) -> Self {
         Self {
             arch: recipe.arch,
-            compat: recipe.wants_compat(),
+            compat: recipe.wants_cuda_compat(),
             machine: "the target",
         }
     }

@@ -71,7 +71,7 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     let finding = Finding::error(Cause::TensorrtVersionMismatch, message)
         .with_fix(format!("set {}", join_words(fix, "and")));
     Some(Finding {
-        set,
+        suggested_overrides: set,
         ..finding.with_span(recipe.span_of("tensorrt"))
     })
 }

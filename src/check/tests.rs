@@ -186,13 +186,13 @@ proptest! {
         if let Some(first) = verdict.findings.first().filter(|finding| finding.is_error()) {
             let mut errors = verdict.findings.iter().filter(|finding| finding.is_error());
             let has_shared_fix = errors.all(|error| {
-                !error.set.is_empty() && error.set == first.set && !error.fix.is_empty()
+                !error.suggested_overrides.is_empty() && error.suggested_overrides == first.suggested_overrides && !error.fix.is_empty()
             });
             prop_assert!(has_shared_fix);
-            let after = check(&recipe.with_overrides(&first.set).unwrap());
+            let after = check(&recipe.with_overrides(&first.suggested_overrides).unwrap());
             prop_assert!(
                 after.is_possible(),
-                "{:?} leaves: {}", first.set, after.findings[0].message
+                "{:?} leaves: {}", first.suggested_overrides, after.findings[0].message
             );
             stack = after.stack;
         }

@@ -52,10 +52,9 @@ impl CudaFolder {
     }
 
     /// Returns whether a script or a search path names a directory of this kind, or a file in one.
-    // RENAME: is_mentioned_in
     /// Returns whether a script or a search path mentions a directory of this kind, or a file in
     /// one.
-    pub fn is_named_in(self, text: &str) -> bool {
+    pub fn is_mentioned_in(self, text: &str) -> bool {
         let mut paths = text.split(|c: char| c.is_whitespace() || ":;=,'\"()<>&|".contains(c));
         paths.any(|path| {
             Self::of(path) == Some(self)

@@ -40,7 +40,7 @@ struct Cli {
 enum CliCommand {
     /// Create a recipe that fits this machine, or the GPUs and versions that you name
     Init(init::InitArgs),
-    /// Check that a recipe's versions work together, with no network and no Docker
+    /// Check that a recipe's versions work together, without downloading anything
     Check(check::CheckArgs),
     /// Pin the exact version of every package in a lock file beside the recipe
     Lock(lock::LockArgs),
@@ -50,7 +50,7 @@ enum CliCommand {
     Build(build::BuildArgs),
     /// Test that an image works, on the GPU if there is one
     Verify(verify::VerifyArgs),
-    /// Build and verify a recipe's image, and push it with its SBOM and test report
+    /// Build and verify a recipe's image, and push it with its SBOM and verification report
     Publish(publish::PublishArgs),
     /// Run a command in an image, with the GPU attached and the current folder mounted
     Run(run::RunArgs),
@@ -63,7 +63,7 @@ enum CliCommand {
         subcommand_help_heading = "Kinds"
     )]
     Export(export::ExportCommand),
-    /// Describe the CUDA setup of this machine or an image, in a text that is safe to share
+    /// Describe the CUDA setup of this machine or an image, with user names and credentials removed
     Capture(capture::CaptureArgs),
     /// Create a recipe from a Dockerfile, project file, image or bug report
     Import(import::ImportArgs),

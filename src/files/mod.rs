@@ -161,8 +161,7 @@ pub fn is_executable(_: &Path) -> bool {
 }
 
 /// Returns the permissions of a world-readable file: 755 if it is executable, and otherwise 644.
-// RENAME: world_readable_mode
-pub fn usual_mode(executable: bool) -> u32 {
+pub fn world_readable_mode(executable: bool) -> u32 {
     if executable { 0o755 } else { 0o644 }
 }
 
@@ -179,7 +178,7 @@ pub fn set_mode(_: &Path, _: u32) -> io::Result<()> {
 /// Writes an executable file atomically.
 pub fn write_program(path: &Path, bytes: &[u8]) -> Result<()> {
     write_atomically(path, bytes)?;
-    set_mode(path, usual_mode(true)).io_context("write", path)
+    set_mode(path, world_readable_mode(true)).io_context("write", path)
 }
 
 /// Creates a symbolic link at `path` that points to `target`.

@@ -95,8 +95,7 @@ impl Terminal {
     }
 
     /// Prints another program's output if `--verbose` is set.
-    // RENAME: print_if_verbose
-    pub fn detail(&self, output: &str) {
+    pub fn print_if_verbose(&self, output: &str) {
         if self.verbose {
             let style = Style::new().dimmed();
             for line in strip_control_codes(output).lines() {
@@ -106,14 +105,12 @@ impl Terminal {
     }
 
     /// Prints a result on stdout, unless `--json` is set.
-    // RENAME: print_result
-    pub fn result(&self, text: impl AsRef<str>) {
-        self.styled_result(Style::new(), "", text);
+    pub fn print_result(&self, text: impl AsRef<str>) {
+        self.print_styled_result(Style::new(), "", text);
     }
 
     /// Prints a result that starts with `prefix` in `style`, unless `--json` is set.
-    // RENAME: print_styled_result
-    pub fn styled_result(&self, style: Style, prefix: &str, text: impl AsRef<str>) {
+    pub fn print_styled_result(&self, style: Style, prefix: &str, text: impl AsRef<str>) {
         if !self.json {
             let line = format!(
                 "{style}{prefix}{style:#}{}",
@@ -214,8 +211,7 @@ impl Terminal {
     }
 
     /// Starts reporting the progress of a download.
-    // RENAME: download_progress
-    pub fn transfer(&self, name: &str, size: u64) -> DownloadProgress {
+    pub fn download_progress(&self, name: &str, size: u64) -> DownloadProgress {
         /// Smaller files arrive too quickly to be worth a bar or a line.
         const MIN_REPORTED_BYTES: u64 = 5_000_000;
         let template = "{msg:>36!} [{bar:20.cyan}] {decimal_bytes}/{decimal_total_bytes}";

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::dockerfile;
 use crate::model::{Error, Result, pattern};
-use crate::recipe::NO_CONDA;
+use crate::recipe::NO_CONDA_HINT;
 
 /// The kinds of file that `import` reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +74,7 @@ fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'sta
         || is_conda_package_list
         || ["pixi.toml", "pixi.lock", "conda-lock.yml"].contains(&name)
     {
-        return Some(("a conda environment", NO_CONDA));
+        return Some(("a conda environment", NO_CONDA_HINT));
     }
 
     match name {

@@ -204,14 +204,18 @@ impl ImportDraft {
         let Some(first_error) = errors.first() else {
             return Ok(());
         };
-        self.replace_keys(&recipe.with_overrides(&first_error.set)?)?;
+        self.replace_keys(&recipe.with_overrides(&first_error.suggested_overrides)?)?;
         let reasons: Vec<_> = errors.iter().map(|error| error.message.as_str()).collect();
         self.note_change(format!(
             "{}, because {}",
-            first_error.set.join(" "),
+            first_error.suggested_overrides.join(" "),
             reasons.join("; and ")
         ));
-        if first_error.set.iter().any(|set| set.starts_with("targets")) {
+        if first_error
+            .suggested_overrides
+            .iter()
+            .any(|set| set.starts_with("targets"))
+        {
             self.notes.push(
                 Finding::warning(
                     Cause::Repaired,
@@ -220,7 +224,7 @@ impl ImportDraft {
                 .with_fix(&first_error.fix),
             );
         }
-        if first_error.set.iter().any(|set| {
+        if first_error.suggested_overrides.iter().any(|set| {
             ["frameworks", "python", "os"]
                 .iter()
                 .any(|key| set.starts_with(key))

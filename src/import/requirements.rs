@@ -217,9 +217,17 @@ fn choose_os_and_render(mut draft: ImportDraft, kind: &str, out: &Path) -> Resul
 
     let guessed_key = pattern!(r"\A(os|(?:cuda|cudnn|python)\.\w+)=(.+)\z");
     if let Some(error) = findings.iter().find(|finding| {
-        finding.is_error() && finding.set.iter().all(|set| guessed_key.is_match(set))
+        finding.is_error()
+            && finding
+                .suggested_overrides
+                .iter()
+                .all(|set| guessed_key.is_match(set))
     }) {
-        for groups in error.set.iter().flat_map(|set| guessed_key.groups(set)) {
+        for groups in error
+            .suggested_overrides
+            .iter()
+            .flat_map(|set| guessed_key.groups(set))
+        {
             match groups[0].split_once('.') {
                 Some((key, inner)) => {
                     draft.keys.entry(key).or_insert(Value::Null)[inner] = groups[1].into()
@@ -229,7 +237,7 @@ fn choose_os_and_render(mut draft: ImportDraft, kind: &str, out: &Path) -> Resul
         }
         draft.note_guess(format!(
             "{}, because otherwise {}",
-            error.set.join(" "),
+            error.suggested_overrides.join(" "),
             error.message
         ));
     }

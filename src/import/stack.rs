@@ -92,7 +92,7 @@ fn choose_os(observed: &ObservedSetup, draft: &mut ImportDraft) -> &'static Dist
             observed
                 .toolkits
                 .first()
-                .is_none_or(|toolkit| os.has_packages_of(&toolkit.version)),
+                .is_none_or(|toolkit| os.nvidia_repo_has(&toolkit.version)),
             observed.glibc.as_ref() == Some(&os.glibc),
             gcc.as_ref()
                 .is_none_or(|gcc| os.gcc_available.contains(gcc)),
@@ -221,7 +221,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
     }) || observed
         .env
         .get("LD_LIBRARY_PATH")
-        .is_some_and(|path| CudaFolder::Compat.is_named_in(path));
+        .is_some_and(|path| CudaFolder::Compat.is_mentioned_in(path));
     if loads_cuda_compat && draft.mode == ImportMode::Faithful {
         cuda["compat"] = true.into();
     }
@@ -234,7 +234,7 @@ fn describe_missing_toolkit(observed: &ObservedSetup, os: &Distro, draft: &mut I
     let version = observed.torch_cuda.as_ref().map(CudaVersion::series);
     let requested = version.as_ref().map_or("auto".into(), ToString::to_string);
     let mut cuda = json!({"version": requested, "profile": "runtime"});
-    if let Some(version) = version.filter(|version| !os.has_packages_of(version)) {
+    if let Some(version) = version.filter(|version| !os.nvidia_repo_has(version)) {
         cuda["from"] = fallback_install_method(&version).to_string().into();
     }
     draft.note_guess(
@@ -276,7 +276,7 @@ fn install_method(
         .own_cuda
         .as_ref()
         .is_some_and(|packaged| packaged.series() == toolkit.version.series());
-    let has_nvidia_packages = os.has_packages_of(&toolkit.version);
+    let has_nvidia_packages = os.nvidia_repo_has(&toolkit.version);
     if has_nvidia_packages && observed.debs.contains_key(&deb_name("cudart", toolkit)) {
         InstallMethod::Nvidia
     } else if is_distro_series && (toolkit.home.as_deref() == Some("/usr") || !has_nvidia_packages)

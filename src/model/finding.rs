@@ -164,8 +164,7 @@ pub struct Finding {
     /// The arguments that apply the fix when passed to `--set`, the flag that overrides a key of
     /// the user's recipe file.
     #[serde(rename = "set", skip_serializing_if = "Vec::is_empty")]
-    // RENAME: suggested_overrides
-    pub set: Vec<String>,
+    pub suggested_overrides: Vec<String>,
 }
 
 impl Finding {
@@ -177,7 +176,7 @@ impl Finding {
             fix: String::new(),
             span: None,
             output: vec![],
-            set: vec![],
+            suggested_overrides: vec![],
         }
     }
 

@@ -96,7 +96,7 @@ impl ImageBuild {
         let mut compiler_plans = BTreeMap::new();
         let mut compilations = Vec::new();
         for extension in &plan.extensions {
-            let stage = if extension.spec.in_stage {
+            let stage = if extension.spec.is_built_in_separate_stage {
                 compiler_stage
             } else {
                 None
@@ -180,7 +180,7 @@ fn wheel_key(
     });
     // The distro's official image is left out, because it changes monthly but keeps its ABI.
     let base = match &lock.base {
-        Some(base) if recipe.takes_from_base() => Some(&base.layers),
+        Some(base) if recipe.uses_components_of_base() => Some(&base.layers),
         _ => None,
     };
     let system = (

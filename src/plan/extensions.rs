@@ -60,7 +60,7 @@ pub fn plan_extensions(
             .ok_or_else(|| Lock::missing_entry_error(&format!("the version of {}", sdist.name)))?;
         let spec = recipe::Extension::implicit(recipe, &sdist.name, version);
         extensions.push(plan_extension(&recipe::Extension {
-            in_stage: sdist.in_stage,
+            is_built_in_separate_stage: sdist.in_stage,
             ..spec
         })?);
     }

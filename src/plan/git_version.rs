@@ -211,7 +211,9 @@ impl GitVersion {
             &paths,
         )?;
         let index_entry = |(name, blob): (&String, &str), flips_mode: bool| {
-            let mode = files::usual_mode(files::is_executable(&checkout.join(name)) != flips_mode);
+            let mode = files::world_readable_mode(
+                files::is_executable(&checkout.join(name)) != flips_mode,
+            );
             format!("100{mode:o} {blob}\t{name}\0")
         };
         let tracked = || names.iter().zip(blobs.lines());

@@ -117,11 +117,11 @@ impl LocalFiles {
     ) -> Result<()> {
         // A recipe from an exported bundle has no recipe files on disk. Its files were already
         // filtered during the export.
-        let is_bundled = source.recipes.is_empty();
+        let is_bundled = source.recipe_files.is_empty();
         let ignore = if is_bundled {
             Dockerignore::default()
         } else {
-            Dockerignore::of(folder, &source.recipes)?
+            Dockerignore::of(folder, &source.recipe_files)?
         };
         let leaves_out_credentials = !is_bundled && !is_explicit_credential;
         let output_folder = output_folder.and_then(|output_folder| {
@@ -190,7 +190,7 @@ impl LocalFiles {
             LocalFileKind::File {
                 mode: self
                     .mode
-                    .unwrap_or_else(|| files::usual_mode(files::is_executable(path))),
+                    .unwrap_or_else(|| files::world_readable_mode(files::is_executable(path))),
             }
         } else {
             // Sockets and pipes are not copied.
@@ -237,7 +237,7 @@ impl LocalFiles {
             let position = self
                 .entries
                 .partition_point(|(path, _)| path.as_path() < Path::new(git_version::ARCHIVE));
-            let mode = self.mode.unwrap_or(files::usual_mode(false));
+            let mode = self.mode.unwrap_or(files::world_readable_mode(false));
             self.entries.insert(
                 position,
                 (git_version::ARCHIVE.into(), LocalFileKind::File { mode }),

@@ -113,8 +113,8 @@ pub fn plan_stages(
         .into_iter()
         .flat_map(Lock::with_stages)
         .flat_map(Lock::implicit_sdists);
-    let needs_compiler_stage =
-        extensions.any(|extension| extension.in_stage) || sdists.any(|sdist| sdist.in_stage);
+    let needs_compiler_stage = extensions.any(|extension| extension.is_built_in_separate_stage)
+        || sdists.any(|sdist| sdist.in_stage);
 
     let compiler_stage_name = Ident::new_unchecked(EXTENSIONS_STAGE);
     let mut stages = Vec::new();

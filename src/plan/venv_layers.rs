@@ -30,7 +30,7 @@ impl VenvLayer {
             Self::Source
         } else if name.starts_with("nvidia-") && name != "nvidia-ml-py" {
             Self::Cuda
-        } else if Framework::layer_holds(name) {
+        } else if Framework::belongs_in_framework_layer(name) {
             Self::Frameworks
         } else {
             Self::Other

@@ -160,7 +160,7 @@ mod tests {
             name: "NVIDIA L4".into(),
             driver: "580.95.05".into(),
             sm: "8.9".parse().ok(),
-            is_exclusive: false,
+            is_in_exclusive_mode: false,
         };
         let checks = vec![
             Check::passed("nvcc", "release 13.0"),

@@ -80,8 +80,7 @@ pub struct Upload<'a> {
 
 impl Upload<'_> {
     /// Returns what a push would change, without writing to the registry.
-    // RENAME: dry_run
-    pub async fn plan(&self) -> Result<PushSummary> {
+    pub async fn dry_run(&self) -> Result<PushSummary> {
         let (summary, _) = self
             .prepare(async |blob, _| Ok(!self.registry.has_blob(blob).await?))
             .await?;

@@ -180,7 +180,7 @@ impl RegistryClient {
         let path = self.store.path(&blob.sha256);
         let push = async |transferred: BytesTransferred| {
             tracing::debug!(repository = %self.repository, %digest, blob.size, "pushing a layer");
-            let transfer = self.terminal.transfer(title, blob.size);
+            let transfer = self.terminal.download_progress(title, blob.size);
             let report_progress = move |bytes: &Bytes| {
                 transfer.set_position(transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed));
             };

@@ -25,8 +25,7 @@ pub struct AptSource {
 
 impl AptSource {
     /// Returns the end of the `sources.list` line, such as `https://example.com/apt noble main`.
-    // RENAME: sources_list_fields
-    pub fn line(&self) -> String {
+    pub fn sources_list_fields(&self) -> String {
         format!("{} {} {}", self.url, self.suite, self.components.join(" "))
             .trim_end()
             .to_owned()

@@ -217,7 +217,7 @@ pub fn is_from_base(node: &Node) -> Result<bool> {
 
 /// Fails if the recipe says `from: base` anywhere, but the value of `base` is not an image.
 pub fn refuse_without_image(recipe: &Recipe, tree: &Node) -> Result<()> {
-    if recipe.takes_from_base() && !matches!(recipe.base, Base::Image(_)) {
+    if recipe.uses_components_of_base() && !matches!(recipe.base, Base::Image(_)) {
         let mut from_keys = ["cuda.from", "cudnn.from", "python.from"]
             .into_iter()
             .filter_map(|key| tree.get(key));
@@ -248,8 +248,7 @@ impl Recipe {
 
     /// Returns the components whose versions depend on the base image, and so are unknown until the
     /// recipe is locked.
-    // RENAME: components_with_unknown_base_version
-    pub fn versions_left_to_base(&self) -> Vec<String> {
+    pub fn components_with_unknown_base_version(&self) -> Vec<String> {
         let mut names = Vec::new();
         if self.has_cuda_from_base() && self.cuda.toolkits[0].version.version().is_none() {
             names.push("cuda".to_owned());
@@ -274,8 +273,7 @@ impl Recipe {
     }
 
     /// Returns whether CUDA, cuDNN or Python comes from the base image.
-    // RENAME: uses_components_of_base
-    pub fn takes_from_base(&self) -> bool {
+    pub fn uses_components_of_base(&self) -> bool {
         self.has_cuda_from_base() || self.has_cudnn_from_base() || self.python_from_base
     }
 }

@@ -165,8 +165,7 @@ impl Recipe {
     }
 
     /// Returns whether the recipe asks for NVIDIA's forward-compatibility libraries.
-    // RENAME: wants_cuda_compat
-    pub fn wants_compat(&self) -> bool {
+    pub fn wants_cuda_compat(&self) -> bool {
         self.cuda.compat
             || self
                 .apt

@@ -24,15 +24,13 @@ pub struct Extension {
     pub source: ExtensionSource,
     /// Whether pip's build isolation is on. If it is off, the package is compiled against the
     /// image's own packages, such as its torch.
-    // RENAME: uses_build_isolation
-    pub is_isolated: bool,
+    pub uses_build_isolation: bool,
     /// The variables that are set during the build.
     pub env: Vec<(String, EnvValue)>,
     /// Build requirements in addition to those that the package declares.
     pub build_requires: Vec<Requirement>,
     /// Whether the package is compiled in a separate build image, the `extensions` stage.
-    // RENAME: is_built_in_separate_stage
-    pub in_stage: bool,
+    pub is_built_in_separate_stage: bool,
     pub span: Span,
 }
 
@@ -61,10 +59,10 @@ impl Extension {
             source: ExtensionSource::Index(
                 VersionSpecifier::equals_version(version.clone()).into(),
             ),
-            is_isolated: true,
+            uses_build_isolation: true,
             env: Vec::new(),
             build_requires: Vec::new(),
-            in_stage: false,
+            is_built_in_separate_stage: false,
             span: package_list.unwrap_or(&recipe.tree).span.clone(),
         }
     }
@@ -81,7 +79,7 @@ impl Extension {
     /// A build without isolation gets the usual tools. setuptools is the default build backend.
     /// Without ninja, torch compiles one file at a time.
     pub fn extra_build_requirements(&self) -> Vec<Requirement> {
-        let default_tools: &[&str] = if self.is_isolated {
+        let default_tools: &[&str] = if self.uses_build_isolation {
             &[]
         } else {
             &["setuptools", "wheel", "ninja", "packaging"]
@@ -200,7 +198,8 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
         name: requirement.name.clone(),
         extras: requirement.extras.clone(),
         source,
-        is_isolated: node.get("build-isolation").is_none() || node.flag("build-isolation")?,
+        uses_build_isolation: node.get("build-isolation").is_none()
+            || node.flag("build-isolation")?,
         env: node
             .get("env")
             .map(parse::parse_env)
@@ -211,7 +210,7 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
             .iter()
             .map(parse_requirement)
             .collect::<Result<_>>()?,
-        in_stage: false,
+        is_built_in_separate_stage: false,
         span: line.span.clone(),
     };
     Ok(PipItem {

@@ -37,8 +37,7 @@ pub struct Healthcheck {
 
 impl ImageSettings {
     /// Describes the settings, with one line for each value that is set.
-    // RENAME: description_lines
-    pub fn lines(&self) -> Vec<String> {
+    pub fn description_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         if let Some(workdir) = &self.workdir {
             lines.push(format!("workdir {workdir}"));

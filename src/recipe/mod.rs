@@ -39,7 +39,7 @@ pub use extension::{Extension, ExtensionSource, parse_package_requirement};
 pub use framework::RequestedFramework;
 pub use image::{Healthcheck, ImageSettings};
 pub use markers::MarkerContext;
-pub use parse::keys::NO_CONDA;
+pub use parse::keys::NO_CONDA_HINT;
 pub use project::ProjectReader;
 pub use record::refuse_credentials_in_overrides;
 pub use requirements::requirement_lines;

@@ -180,7 +180,7 @@ fn mark_compiled_in_stage(recipe: &mut Recipe, extensions_stage: &Recipe) {
         .filter(|extension| extension.needs_compiling())
     {
         let requirement = extension.to_string();
-        extension.in_stage = is_compatible
+        extension.is_built_in_separate_stage = is_compatible
             && extensions_stage
                 .extensions
                 .iter()
@@ -256,8 +256,7 @@ impl Recipe {
     }
 
     /// Adds the apt packages that are needed to compile a Python module written in C or C++.
-    // RENAME: add_compiler_packages
-    pub fn add_gcc(&mut self) {
+    pub fn add_compiler_packages(&mut self) {
         self.apt
             .extend(["g++", "make", "python3-dev"].map(|name| AptPackage {
                 name: name.into(),

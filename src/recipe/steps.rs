@@ -51,8 +51,7 @@ pub struct CopySource {
     /// The recipe's file and the file in which the step is written. These paths decide which
     /// `.dockerignore` applies. The list is empty if the files come from a bundle (an offline
     /// archive).
-    // RENAME: recipe_files
-    pub recipes: Vec<PathBuf>,
+    pub recipe_files: Vec<PathBuf>,
 }
 
 /// The value of `from` in a `copy` step.
@@ -150,7 +149,7 @@ fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Resu
             folder: copy.folder().to_owned(),
             path: path.into(),
             mode: step.get("mode").map(parse_mode).transpose()?,
-            recipes: [recipe, copy]
+            recipe_files: [recipe, copy]
                 .map(|node| node.span.source.name.clone().into())
                 .into(),
         };

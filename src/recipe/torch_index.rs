@@ -45,8 +45,8 @@ pub fn torch_index_for(requirement: &Requirement, option: &TorchIndexOption) -> 
     // PyTorch's index lacks most older releases, which pip then takes from the default index.
     let versions_on_torch_index =
         VersionSpecifier::greater_than_equal_version(Version::new([0, 0, 23])).into();
-    let is_too_old =
-        option.is_extra && !specifiers_overlap(&versions_of(requirement), &versions_on_torch_index);
+    let is_too_old = option.also_searches_default_index
+        && !specifiers_overlap(&versions_of(requirement), &versions_on_torch_index);
     if is_too_old {
         return None;
     }
@@ -85,8 +85,7 @@ pub struct TorchIndexOption<'a> {
     /// The CUDA build, such as `cu128`. It is `None` for the page that lists every build.
     pub variant: Option<&'a str>,
     /// Whether pip would also look on the default index.
-    // RENAME: also_searches_default_index
-    pub is_extra: bool,
+    pub also_searches_default_index: bool,
 }
 
 /// The pip options that name an index.
@@ -112,11 +111,11 @@ pub fn parse_index_option(item: &Node) -> Result<Option<TorchIndexOption<'_>>> {
     match folder_of(url) {
         Some("") => Ok(Some(TorchIndexOption {
             variant: None,
-            is_extra,
+            also_searches_default_index: is_extra,
         })),
         Some(variant) if is_cuda_variant(variant) => Ok(Some(TorchIndexOption {
             variant: Some(variant),
-            is_extra,
+            also_searches_default_index: is_extra,
         })),
         Some(other) => Err(item.error(
             format!("PyTorch's index has no released CUDA build under `{other}`"),

@@ -24,8 +24,7 @@ pub struct Grants {
     /// only when a recipe needs a grant.
     pub folder: Result<PathBuf>,
     /// Whether `--trust` was passed, which allows and records whatever the recipe asks for.
-    // RENAME: allows_new_grants
-    pub allows_new: bool,
+    pub allows_new_grants: bool,
 }
 
 impl Trust {
@@ -107,7 +106,7 @@ impl Trust {
             if is_granted {
                 return Ok(());
             }
-            if grants.allows_new {
+            if grants.allows_new_grants {
                 return files::write_atomically(&grant_file, &[]);
             }
         }

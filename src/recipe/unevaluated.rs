@@ -26,8 +26,7 @@ pub struct UnevaluatedRecipe {
 pub struct EvaluationInputs {
     /// The version of the rules for reading `python.project`, or `None` if the recipe lacks that
     /// key.
-    // RENAME: project_reader
-    pub project: Option<ProjectReader>,
+    pub project_reader: Option<ProjectReader>,
     pub base: BaseDefaults,
 }
 
@@ -37,7 +36,7 @@ impl UnevaluatedRecipe {
         let mut tree = self.tree.clone();
         let has_project = tree.get("python.project").is_some();
         let evaluation = EvaluationInputs {
-            project: has_project.then_some(reader),
+            project_reader: has_project.then_some(reader),
             base: defaults.clone(),
         };
 
@@ -61,8 +60,7 @@ impl UnevaluatedRecipe {
 
     /// Returns the base image and the architecture, if the recipe names an image and both keys are
     /// valid. Evaluation reports invalid ones.
-    // RENAME: base_image_and_arch
-    pub fn base(&self) -> Option<(ImageRef, Arch)> {
+    pub fn base_image_and_arch(&self) -> Option<(ImageRef, Arch)> {
         let Base::Image(image) = parse::parse_base(self.tree.get("base")?).ok()? else {
             return None;
         };
@@ -78,7 +76,7 @@ impl UnevaluatedRecipe {
     /// Returns whether the base image must be inspected, because neither the recipe nor the image's
     /// tag gives both the OS and the CUDA version.
     pub fn needs_base_inspection(&self) -> bool {
-        self.base().is_some_and(|(image, _)| {
+        self.base_image_and_arch().is_some_and(|(image, _)| {
             let tree = base::with_defaults_from_tag(&self.tree, &Base::Image(image));
             tree.get("os").is_none() || tree.get("cuda").is_none()
         })

@@ -75,7 +75,7 @@ pub async fn resolve_stage(
     };
     let previous = previous.filter(has_same_os_and_arch);
     // Only a recipe that reuses the base image's CUDA, cuDNN or Python has to inspect that image.
-    if !recipe.takes_from_base() {
+    if !recipe.uses_components_of_base() {
         let locker = Locker::new(
             resolver,
             recipe,

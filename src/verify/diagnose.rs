@@ -107,7 +107,7 @@ mod tests {
             name: String::new(),
             driver: String::new(),
             sm: Some(Sm(sm)),
-            is_exclusive: false,
+            is_in_exclusive_mode: false,
         };
         cause_and_fix(output, &[gpu]).0.to_string()
     }

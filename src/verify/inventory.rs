@@ -64,8 +64,7 @@ pub struct ContainerGpu {
     pub driver: String,
     pub sm: Option<Sm>,
     /// Whether the GPU's compute mode allows only one process at a time.
-    // RENAME: is_in_exclusive_mode
-    pub is_exclusive: bool,
+    pub is_in_exclusive_mode: bool,
 }
 
 impl InstalledToolkit {
@@ -271,7 +270,7 @@ impl ContainerGpu {
             name: name.into(),
             driver: driver.into(),
             sm,
-            is_exclusive: mode.starts_with("Exclusive"),
+            is_in_exclusive_mode: mode.starts_with("Exclusive"),
         })
     }
 }
@@ -341,7 +340,7 @@ mod tests {
         let gpus: Vec<_> = inventory
             .gpus
             .iter()
-            .map(|gpu| (gpu.sm, gpu.is_exclusive))
+            .map(|gpu| (gpu.sm, gpu.is_in_exclusive_mode))
             .collect();
         assert_eq!(gpus, [(Some(Sm(75)), true), (Some(Sm(90)), false)]);
     }

@@ -69,7 +69,7 @@ impl<'a> ProbeRunner<'a> {
         }
 
         // A GPU in exclusive compute mode accepts only one process at a time.
-        let is_exclusive = inventory.gpus.iter().any(|gpu| gpu.is_exclusive);
+        let is_exclusive = inventory.gpus.iter().any(|gpu| gpu.is_in_exclusive_mode);
         let gpu_slots = Semaphore::new(if is_exclusive { 1 } else { MAX_PARALLEL_PROBES });
         Ok(Self {
             sandbox,
@@ -86,7 +86,7 @@ impl<'a> ProbeRunner<'a> {
     pub async fn run(&self, exec: Exec) -> Result<ExecOutput> {
         let _slot = self.gpu_slots.acquire().await;
         let execution = self.sandbox.run(exec).await?;
-        self.terminal.detail(&execution.output);
+        self.terminal.print_if_verbose(&execution.output);
         Ok(execution)
     }
 

@@ -126,7 +126,7 @@ impl Exporter<'_> {
                 tree.check_overwrite(&overwrite_guard, recipe, module)?;
             }
             let image = self.build(context, locked).await?;
-            tree.add(
+            tree.install_modules(
                 context,
                 &apptainer,
                 &overwrite_guard,
@@ -171,7 +171,7 @@ impl Exporter<'_> {
             self.write_sif(&recipe, &sif).await?;
         }
         self.overwrite_guard().write_signed(&out, &script)?;
-        files::set_mode(&out, files::usual_mode(true)).io_context("write", &out)?;
+        files::set_mode(&out, files::world_readable_mode(true)).io_context("write", &out)?;
         Ok((out, image_name))
     }
 

@@ -102,7 +102,7 @@ impl History {
         let mut text = format!(
             "{} {}\n{}\n{}",
             env!("CARGO_PKG_VERSION"),
-            layers::LAYOUT,
+            layers::LAYER_FORMAT_VERSION,
             recipe.to_yaml(),
             lock.to_text()
         );

@@ -121,10 +121,10 @@ fn fill_in_defaults(
     let fixable_error = verdict
         .findings
         .iter()
-        .find(|finding| finding.is_error() && finding.set.iter().all(is_left_open));
+        .find(|finding| finding.is_error() && finding.suggested_overrides.iter().all(is_left_open));
     if let Some(finding) = fixable_error {
-        recipe =
-            Recipe::from_text("flags", &commented_yaml(&recipe))?.with_overrides(&finding.set)?;
+        recipe = Recipe::from_text("flags", &commented_yaml(&recipe))?
+            .with_overrides(&finding.suggested_overrides)?;
         verdict = check::check(&recipe);
     }
 

@@ -138,7 +138,7 @@ impl ListFilter {
             series
                 .as_ref()
                 .is_none_or(|series| series.is_prefix_of(&release.cuda))
-                && self.os.is_none_or(|os| os.has_packages_of(&release.cuda))
+                && self.os.is_none_or(|os| os.nvidia_repo_has(&release.cuda))
                 && check::toolkit_runs(recipe, &release.cuda)
         };
         let mut releases: Vec<_> = ToolkitRelease::series().filter(fits).collect();
@@ -156,7 +156,7 @@ impl ListFilter {
         let row = |release: &'static ToolkitRelease| {
             let systems = Distro::all()
                 .iter()
-                .filter(|os| os.has_packages_of(&release.cuda));
+                .filter(|os| os.nvidia_repo_has(&release.cuda));
             CudaListing {
                 cuda: &release.cuda,
                 oldest_driver: &release.driver_floor,
@@ -292,7 +292,7 @@ impl ListFilter {
                 && self.os.is_none_or(|requested| requested == *os)
                 && toolkits
                     .iter()
-                    .any(|toolkit| os.has_packages_of(&toolkit.cuda))
+                    .any(|toolkit| os.nvidia_repo_has(&toolkit.cuda))
         };
         let row = |os: &'static Distro| OsListing {
             os: os.id(),

@@ -135,7 +135,7 @@ impl<'a> PreparedPublish<'a> {
             tags: &tagged.tags,
         };
         if dry_run {
-            upload.plan().await
+            upload.dry_run().await
         } else {
             upload.push(&locked.recipe, &locked.lock, report).await
         }
@@ -155,7 +155,7 @@ impl<'a> PreparedPublish<'a> {
             contents: &contents,
             tags: &tagged.tags,
         };
-        let plan = upload.plan().await?;
+        let plan = upload.dry_run().await?;
 
         let mut is_same = true;
         let mut summary = String::new();
@@ -166,7 +166,7 @@ impl<'a> PreparedPublish<'a> {
             let finding = match tag.previous {
                 Some(published) if published == plan.digest => {
                     let line = format!("{name} is what the lock builds: {published}");
-                    context.terminal.result(&line);
+                    context.terminal.print_result(&line);
                     if is_same {
                         summary = line;
                     }
@@ -211,19 +211,19 @@ async fn list_differences(
 ) -> Result<Vec<ImageDifference>> {
     let terminal = &upload.context.terminal;
     let Some(differences) = upload.differences(published).await? else {
-        terminal.result(format!("{name} is not a single image"));
+        terminal.print_result(format!("{name} is not a single image"));
         return Ok(Vec::new());
     };
     if differences.is_empty() {
-        terminal.result(format!(
+        terminal.print_result(format!(
             "{name} has the same files and settings, packed in another way"
         ));
     }
     for difference in differences.iter().take(MAX_DIFFERENCES_SHOWN) {
-        terminal.result(difference.to_string());
+        terminal.print_result(difference.to_string());
     }
     if differences.len() > MAX_DIFFERENCES_SHOWN {
-        terminal.result(format!(
+        terminal.print_result(format!(
             "and {} more",
             differences.len() - MAX_DIFFERENCES_SHOWN
         ));

@@ -158,7 +158,10 @@ impl RecipeFile {
     /// its OS or its CUDA to its base image, and nothing is pulled.
     pub async fn load_for_checking(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
         let unevaluated = self.unevaluated()?;
-        if unevaluated.iter().all(|recipe| recipe.base().is_none()) {
+        if unevaluated
+            .iter()
+            .all(|recipe| recipe.base_image_and_arch().is_none())
+        {
             return resolve::read_recipes_as_locked(&unevaluated, None);
         }
         let context = Context::new(terminal, true)?;
@@ -177,6 +180,6 @@ impl RecipeFile {
 fn grants(allows_new: bool) -> Grants {
     Grants {
         folder: Settings::load().map(|settings| settings.grants_folder()),
-        allows_new,
+        allows_new_grants: allows_new,
     }
 }

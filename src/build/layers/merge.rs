@@ -9,7 +9,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use tar::EntryType;
 
-use super::LAYOUT;
+use super::LAYER_FORMAT_VERSION;
 use super::unpack::map_unpack_error;
 use crate::build::log_lookup;
 use crate::formats::tar_entries::{self, TarEntry, TarPath, WHITEOUT};
@@ -22,7 +22,7 @@ const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 
 /// Returns one layer with the same effect as `layers`, which are given lowest first.
 pub fn merge_layers(store: &Store, layers: &[Blob]) -> Result<Blob> {
-    let key = CacheKey::new("merged layers", (LAYOUT, &layers));
+    let key = CacheKey::new("merged layers", (LAYER_FORMAT_VERSION, &layers));
     let cached = store.get_record(key).filter(|blob| store.has(blob));
     log_lookup("a merged layer", key, cached.is_some());
     if let Some(blob) = cached {

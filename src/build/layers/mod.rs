@@ -50,8 +50,7 @@ use unpack::Unpacker;
 
 /// The version of the layer format, which is part of every cache key. Raise it whenever the same
 /// inputs would produce different bytes.
-// RENAME: LAYER_FORMAT_VERSION
-pub const LAYOUT: u32 = 2;
+pub const LAYER_FORMAT_VERSION: u32 = 2;
 
 /// Builds the requested image. If `parent` is given, it replaces the plan's base. The Dockerfile
 /// builder passes an image in which it has already installed the packages.

@@ -12,7 +12,7 @@ use super::deb::{DebInput, SplitOptions};
 use super::time_window::{FileOrigin, HostFile, TimeWindow};
 use super::unpack::UnpackInput;
 use super::wheel::WheelGroup;
-use super::{LAYOUT, steps};
+use super::{LAYER_FORMAT_VERSION, steps};
 use crate::build::bootstrap;
 use crate::build::inputs::{self, FileHashes};
 use crate::build::ownership::LAST_LAYER_TITLE;
@@ -96,7 +96,12 @@ impl Task {
             mut script,
         }: TaskSpec,
     ) -> Result<Self> {
-        let instructions = (LAYOUT, &kind, &script.commands, &script.variables);
+        let instructions = (
+            LAYER_FORMAT_VERSION,
+            &kind,
+            &script.commands,
+            &script.variables,
+        );
         let (key, hashes) = inputs::key_and_file_hashes(instructions, &script.inputs)?;
         let origin = match (&kind, script.inputs.first().map(|input| &input.content)) {
             (TaskKind::Copy, Some(ContextContent::LocalFiles(copied))) => {

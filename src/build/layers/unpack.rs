@@ -14,7 +14,7 @@ use futures::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::LAYOUT;
+use super::LAYER_FORMAT_VERSION;
 use super::deb::DebInput;
 use super::wheel::WheelGroup;
 use crate::build::log_lookup;
@@ -86,7 +86,7 @@ impl Unpacker {
 
     /// Returns the job that unpacks `input`, and starts it if it is new.
     pub fn start(&mut self, input: UnpackInput) -> BackgroundTask<Arc<UnpackOutput>> {
-        let key = CacheKey::new("unpacked packages", (LAYOUT, &input));
+        let key = CacheKey::new("unpacked packages", (LAYER_FORMAT_VERSION, &input));
         let store = self.store.clone();
         let downloads_in_progress = self.downloads_in_progress.clone();
         let permits = self.permits.clone();

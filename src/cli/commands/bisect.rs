@@ -129,12 +129,12 @@ fn print_culprits(
     let rows: Vec<_> = culprits.iter().map(row).collect();
     print_side_by_side(terminal, &args.good, &args.bad, &rows);
     if result.changes.len() > 1 {
-        terminal.result("\nThe packages that change with that:");
+        terminal.print_result("\nThe packages that change with that:");
         for change in result.changes.iter().take(MAX_CHANGES_SHOWN) {
-            terminal.result(format!("  {change}"));
+            terminal.print_result(format!("  {change}"));
         }
         if result.changes.len() > MAX_CHANGES_SHOWN {
-            terminal.result(format!(
+            terminal.print_result(format!(
                 "  and {} more",
                 result.changes.len() - MAX_CHANGES_SHOWN
             ));
@@ -155,5 +155,5 @@ fn print_culprits(
     if skipped_count > 0 {
         summary += &format!("; {skipped_count} of the combinations could not be installed");
     }
-    terminal.result(summary);
+    terminal.print_result(summary);
 }

@@ -138,7 +138,7 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
     let folder = context.settings.cache.display().to_string();
     match args.command.as_ref().unwrap_or(&CacheCommand::Size) {
         CacheCommand::Dir => {
-            terminal.result(&folder);
+            terminal.print_result(&folder);
             Ok(Outcome::success(CacheJson::Dir { folder }))
         }
         CacheCommand::Size => {
@@ -150,7 +150,7 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
         CacheCommand::Check => check_hashes(&context).await,
         CacheCommand::Prune(args) => {
             let report = |removed: &[&CacheItem]| {
-                terminal.result(if args.dry_run {
+                terminal.print_result(if args.dry_run {
                     "Would remove:"
                 } else {
                     "Removed:"
@@ -184,7 +184,7 @@ async fn check_hashes(context: &Context) -> Result<Outcome<CacheJson>> {
             ),
         );
     }
-    context.terminal.result(format!(
+    context.terminal.print_result(format!(
         "{} checked, {} damaged",
         pluralize(checked, "file"),
         damaged.len()
@@ -198,7 +198,7 @@ async fn check_hashes(context: &Context) -> Result<Outcome<CacheJson>> {
 /// Prints and returns the number and the size of the items of each kind.
 fn print_usage(terminal: &Terminal, items: &[&CacheItem]) -> UsageJson {
     let print_line = |name: &str, count: usize, bytes| {
-        terminal.result(format!(
+        terminal.print_result(format!(
             "{name:20} {count:>7} {:>11}",
             DecimalBytes(bytes).to_string()
         ));

@@ -72,7 +72,7 @@ pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<Capt
         .write(out, &strip_control_codes(&text))?;
         terminal.status("Wrote", out.display().to_string());
     } else {
-        terminal.result(&text);
+        terminal.print_result(&text);
     }
 
     let path = args.out.as_ref().map(|out| out.display().to_string());

@@ -52,7 +52,7 @@ fn check_recipe(recipe: &Recipe, terminal: &Terminal) -> Outcome<CheckJson> {
     }
 
     let mut versions = verdict.stack.summary();
-    let decided_by_base_image = recipe.versions_left_to_base();
+    let decided_by_base_image = recipe.components_with_unknown_base_version();
     for (name, version) in &mut versions {
         if decided_by_base_image.contains(name) {
             *version = "base".into();

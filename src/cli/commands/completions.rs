@@ -28,6 +28,6 @@ pub fn run(args: &CompletionsArgs, terminal: &Terminal) -> Outcome<CompletionsJs
         &mut script,
     );
     let completions = String::from_utf8_lossy(&script).into_owned();
-    terminal.result(&completions);
+    terminal.print_result(&completions);
     Outcome::success(CompletionsJson { completions })
 }

@@ -27,7 +27,7 @@ pub struct DiffArgs {
     /// The second setup, in any of the same forms
     #[arg(value_name = "B", default_value = "here")]
     b: Setup,
-    /// Also show the differences that do not affect CUDA
+    /// Also show minor differences, and items that are known for only one setup
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -85,7 +85,7 @@ fn print_comparison(terminal: &Terminal, args: &DiffArgs, comparison: &Compariso
     );
     if !rows.is_empty() {
         print_side_by_side(terminal, &args.a, &args.b, &rows);
-        terminal.result("");
+        terminal.print_result("");
     }
 
     let mut summary = match differences.len() {
@@ -104,7 +104,7 @@ fn print_comparison(terminal: &Terminal, args: &DiffArgs, comparison: &Compariso
     if hidden_differences + hidden_one_sided > 0 {
         summary += " (--all shows everything)";
     }
-    terminal.result(summary);
+    terminal.print_result(summary);
 }
 
 /// Returns a row's name and its two values, with `missing` for a value that a setup lacks.

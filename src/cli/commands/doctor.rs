@@ -56,7 +56,7 @@ pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<Docto
     let error = match diagnosis.verdict {
         DiagnosisVerdict::Faulty => return Ok(Outcome::yes_or_no(false, json)),
         DiagnosisVerdict::Healthy => {
-            terminal.result(format!("the CUDA setup is healthy, as far as {name} shows"));
+            terminal.print_result(format!("the CUDA setup is healthy, as far as {name} shows"));
             return Ok(Outcome::success(json));
         }
         DiagnosisVerdict::Inconclusive {

@@ -231,7 +231,7 @@ impl TextExportFlags {
         text: String,
     ) -> Result<ExportJson> {
         let Some(out) = out else {
-            terminal.result(&text);
+            terminal.print_result(&text);
             return Ok(ExportJson::Printed { text });
         };
         let path = export::write_text(out, name, &text, self.force.is_set, terminal)?;
@@ -259,7 +259,7 @@ fn report_modules(
     let outcome = summarize(&exported.matrix, results, "exported", terminal)?;
     let modulepath = exported.modulefiles.display().to_string();
     if exported.modulefiles.exists() {
-        terminal.result(format!("module use {}", shell_join([modulepath.as_str()])));
+        terminal.print_result(format!("module use {}", shell_join([modulepath.as_str()])));
     }
     Ok(outcome.map(|recipes| ExportJson::Lmod {
         path: out.display().to_string(),
@@ -276,6 +276,6 @@ fn report_written_path(terminal: &Terminal, path: &Path) -> String {
     };
     let path = path.display().to_string();
     terminal.status("Exported", format!("{path}{size}"));
-    terminal.result(&path);
+    terminal.print_result(&path);
     path
 }

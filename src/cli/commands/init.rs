@@ -33,7 +33,7 @@ pub struct InitArgs {
     /// does]
     #[arg(long)]
     os: Option<String>,
-    /// The CUDA version [default: the newest that the GPUs and the driver fully support]
+    /// The CUDA version [default: the driver's own version, or else the newest compatible one]
     #[arg(long, value_name = "VERSION")]
     cuda: Option<String>,
     /// Install this version of cuDNN, or `latest`

@@ -91,13 +91,13 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
     };
     let outcome = summarize(&matrix, results, "locked", &table_terminal)?;
     if !matrix.has_matrix_key() {
-        table_terminal.result(format!("{path}: {}", outcome.summary));
+        table_terminal.print_result(format!("{path}: {}", outcome.summary));
     }
     let summary = args
         .update
         .then(|| update_markdown(&path, &matrix, &successful_updates));
     if let Some(summary) = &summary {
-        terminal.result(summary);
+        terminal.print_result(summary);
     }
     Ok(outcome.map(|recipes| LockJson {
         recipes,

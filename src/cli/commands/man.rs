@@ -26,7 +26,7 @@ pub struct ManJson {
 
 pub fn run(terminal: &Terminal) -> Outcome<ManJson> {
     let man = render_page();
-    terminal.result(&man);
+    terminal.print_result(&man);
     Outcome::success(ManJson { man })
 }
 

@@ -193,21 +193,21 @@ fn print_push(terminal: &Terminal, args: &PublishArgs, push: &PushSummary) {
     if !args.dry_run {
         terminal.status("Pushed", format!("{layers}, with the SBOM and the report"));
         for tag in &push.tags {
-            terminal.result(format!("{}:{}@{}", args.to, tag.tag, push.digest));
+            terminal.print_result(format!("{}:{}@{}", args.to, tag.tag, push.digest));
         }
         return;
     }
 
-    terminal.result(format!(
+    terminal.print_result(format!(
         "would push {layers} as {}, and attach the SBOM and the report",
         push.digest
     ));
     for layer in new_layers {
-        terminal.result(format!("  {} {}", layer.digest, DecimalBytes(layer.size)));
+        terminal.print_result(format!("  {} {}", layer.digest, DecimalBytes(layer.size)));
     }
     for tag in &push.tags {
         let name = format!("{}:{}", args.to, tag.tag);
-        terminal.result(match tag.previous {
+        terminal.print_result(match tag.previous {
             None => format!("would create {name}"),
             Some(previous) if previous == push.digest => format!("would leave {name} as it is"),
             Some(previous) => format!("would move {name} from {previous}"),

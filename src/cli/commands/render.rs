@@ -80,7 +80,7 @@ async fn render(
 ) -> Result<Outcome<RenderJson>> {
     let output = renderer.render(recipe, terminal).await?;
     let path = output.path.map(|path| path.display().to_string());
-    terminal.result(path.as_ref().unwrap_or(&output.text));
+    terminal.print_result(path.as_ref().unwrap_or(&output.text));
     let summary = path.clone().unwrap_or_default();
     Ok(Outcome::success(RenderJson {
         dockerfile: output.text,

@@ -15,6 +15,6 @@ pub struct SchemaJson {
 
 pub fn run(terminal: &Terminal) -> Outcome<SchemaJson> {
     let schema = recipe::schema();
-    terminal.result(&schema);
+    terminal.print_result(&schema);
     Outcome::success(SchemaJson { schema })
 }

@@ -81,8 +81,8 @@ pub fn report(terminal: &Terminal, verification: Verification) -> Outcome<Shared
 pub fn print(terminal: &Terminal, verification: &Verification) {
     let checks = &verification.report.checks;
     for listing in checks.iter().filter_map(|check| check.listing.as_ref()) {
-        terminal.result(listing);
-        terminal.result("");
+        terminal.print_result(listing);
+        terminal.print_result("");
     }
 
     let name_width = checks
@@ -97,7 +97,7 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
             CheckStatus::NotTested => AnsiColor::Yellow,
         };
         let line = format!(" {:name_width$}  {}", check.name, check.summary);
-        terminal.styled_result(
+        terminal.print_styled_result(
             colour.on_default().bold(),
             &format!("{:>11}", check.status),
             line,
@@ -106,12 +106,12 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
             // Every check loads the driver library, which is worth a line only when the check has
             // failed.
             if check.status == CheckStatus::Failed || !library.contains("/libcuda.") {
-                terminal.result(format!("{:11} {:name_width$}    {library}", "", ""));
+                terminal.print_result(format!("{:11} {:name_width$}    {library}", "", ""));
             }
         }
     }
 
-    terminal.result(summary(verification));
+    terminal.print_result(summary(verification));
     for finding in verification.report.findings() {
         terminal.emit(finding);
     }

@@ -142,7 +142,7 @@ fn print_entries<T>(terminal: &Terminal, entries: &[EntryJson<T>], success_label
     for entry in entries {
         let (label, colour) = label_and_colour(entry.status);
         let line = format!(" {:name_width$}  {}", entry.name, entry.detail);
-        terminal.styled_result(colour.on_default().bold(), &format!("{label:>11}"), line);
+        terminal.print_styled_result(colour.on_default().bold(), &format!("{label:>11}"), line);
     }
 
     let mut counts = Vec::new();
@@ -156,5 +156,5 @@ fn print_entries<T>(terminal: &Terminal, entries: &[EntryJson<T>], success_label
             counts.push(format!("{count} {label}"));
         }
     }
-    terminal.result(join_words(counts, "and"));
+    terminal.print_result(join_words(counts, "and"));
 }

@@ -13,7 +13,7 @@ use crate::model::strip_control_codes;
 /// Prints one name and its value on each line, such as `cuda` and `12.9.1`.
 pub fn print_pairs(terminal: &Terminal, pairs: &[(impl Display, String)]) {
     for (name, value) in pairs {
-        terminal.result(format!("{name:14}{value}"));
+        terminal.print_result(format!("{name:14}{value}"));
     }
 }
 
@@ -35,7 +35,7 @@ pub fn print_table(terminal: &Terminal, heading: &[String], rows: &[Vec<String>]
     };
     print_heading(terminal, format_row(heading).trim_end());
     for row in rows {
-        terminal.result(format_row(row));
+        terminal.print_result(format_row(row));
     }
 }
 
@@ -74,14 +74,14 @@ pub fn print_side_by_side(
     };
     print_heading(terminal, &strip_control_codes(&format_row(&heading)));
     for row in rows {
-        terminal.result(format_row(row));
+        terminal.print_result(format_row(row));
     }
 }
 
 /// Prints a table's heading line in bold.
 fn print_heading(terminal: &Terminal, heading: &str) {
     let unstyled_suffix = "";
-    terminal.styled_result(Style::new().bold(), heading, unstyled_suffix);
+    terminal.print_styled_result(Style::new().bold(), heading, unstyled_suffix);
 }
 
 /// Puts a value on one line with no control codes, for use in a table's cell.

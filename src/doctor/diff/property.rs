@@ -106,7 +106,7 @@ impl DiffProperty {
         let has_prefix =
             |name: &str, prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         match self {
-            Self::Pip(name) if Framework::layer_holds(name) => Importance::Framework,
+            Self::Pip(name) if Framework::belongs_in_framework_layer(name) => Importance::Framework,
             Self::Pip(name)
                 if Framework::all().any(|framework| framework.spec().related.contains(name)) =>
             {

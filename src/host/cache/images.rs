@@ -13,7 +13,7 @@ use tracing::debug;
 use super::{CacheCategory, CacheItem, CacheLocation, files};
 use crate::files::folder_entries;
 use crate::host::Context;
-use crate::host::docker::{ImageId, is_helper};
+use crate::host::docker::{ImageId, is_helper_image};
 use crate::host::store::BuiltImageRecord;
 use crate::model::{ImageRef, LogError, Result};
 
@@ -85,7 +85,7 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
         // images counts as the user's.
         let is_named_by_user = tag
             .as_ref()
-            .is_some_and(|tag| record.is_named_by_user.unwrap_or(!is_helper(tag)));
+            .is_some_and(|tag| record.is_named_by_user.unwrap_or(!is_helper_image(tag)));
         let already_listed = items.iter_mut().find_map(|item| match &mut item.location {
             CacheLocation::Docker(recorded) if recorded.id == image.id => Some(recorded),
             _ => None,

@@ -140,7 +140,8 @@ impl BuildKitProgress<'_> {
             }
         }
         for log in status.logs {
-            self.terminal.detail(&String::from_utf8_lossy(&log.msg));
+            self.terminal
+                .print_if_verbose(&String::from_utf8_lossy(&log.msg));
             self.steps
                 .entry(log.vertex)
                 .or_default()

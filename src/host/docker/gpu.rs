@@ -28,7 +28,7 @@ pub enum AttachMethod {
     /// The Container Device Interface, in Docker 25 and later
     #[strum(to_string = "CDI")]
     Cdi,
-    /// This machine's device nodes, with its driver's files mounted
+    /// Pass /dev/nvidia* to the container, and mount the driver's libraries
     #[strum(to_string = "plain devices")]
     Devices,
 }

@@ -14,8 +14,7 @@ const HELPER_REPOSITORIES: [&str; 7] = [
 ];
 
 /// Returns whether cudabox built the image with this name for its own use.
-// RENAME: is_helper_image
-pub fn is_helper(name: &ImageRef) -> bool {
+pub fn is_helper_image(name: &ImageRef) -> bool {
     HELPER_REPOSITORIES.contains(&name.repository())
 }
 

@@ -29,7 +29,7 @@ pub use build::{BuildKitRequest, NetworkAccess, step_failure};
 pub use build_container::{BuildContainer, ExecOptions};
 pub use container::{Container, ContainerFile, ContainerStdin, OutputChunk};
 pub use gpu::{AttachMethod, GpuAttachment, GpuSelection, NoGpu};
-pub use helper_images::{helper_tag, is_helper};
+pub use helper_images::{helper_tag, is_helper_image};
 pub use host::DockerHost;
 pub use image::{DockerImage, ImageId};
 pub use launch::{CallingUser, LaunchOptions, Ports, Volume};

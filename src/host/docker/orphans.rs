@@ -67,8 +67,7 @@ impl Engine {
 
     /// Removes the orphans whose image has this label. Running orphans are removed too, because a
     /// container keeps its image from being removed.
-    // RENAME: remove_orphans_with_label
-    pub async fn remove_orphans_of(&self, label: &str) {
+    pub async fn remove_orphans_with_label(&self, label: &str) {
         self.remove_orphans_matching("label", label).await;
     }
 

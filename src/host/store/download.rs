@@ -115,7 +115,8 @@ impl Store {
                 .map(|blob| blob.size)
                 .or(response.content_length())
                 .unwrap_or(0);
-            let transfer = transfer.insert(self.terminal.transfer(&progress_label(from), size));
+            let transfer =
+                transfer.insert(self.terminal.download_progress(&progress_label(from), size));
             while hasher.size() <= expected_size
                 && let Some(chunk) = response
                     .chunk()

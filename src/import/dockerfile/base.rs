@@ -184,7 +184,7 @@ impl DockerfileBase {
         draft.set("os", os.id());
         let version = cuda.as_ref().map_or("auto".into(), ToString::to_string);
         let mut keys = json!({"version": version, "profile": self.profile.to_string()});
-        if let Some(cuda) = cuda.filter(|cuda| !os.has_packages_of(cuda)) {
+        if let Some(cuda) = cuda.filter(|cuda| !os.nvidia_repo_has(cuda)) {
             let install_method = fallback_install_method(&cuda);
             draft.note_guess(format!(
                 "CUDA {version} comes `from: {install_method}`, since {os} has no packages of it"
@@ -280,7 +280,7 @@ impl DockerfileBase {
         let similarity = |os: &&Distro| {
             let recency = i64::from(os.glibc.minor());
             (
-                cuda.is_none_or(|cuda| os.has_packages_of(cuda)),
+                cuda.is_none_or(|cuda| os.nvidia_repo_has(cuda)),
                 if is_before_ubuntu_20 {
                     -recency
                 } else {

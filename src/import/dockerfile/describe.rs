@@ -247,7 +247,7 @@ fn describe_stage(
         .iter()
         .filter_map(ImportedStep::script)
         .chain(stage.env.values().map(String::as_str));
-    if texts.any(|text| CudaFolder::Compat.is_named_in(text)) {
+    if texts.any(|text| CudaFolder::Compat.is_mentioned_in(text)) {
         draft.keys["cuda"]["compat"] = true.into();
     }
     let mut steps = writer.steps(stage, inherited)?;

@@ -144,7 +144,7 @@ impl DockerfileStage {
         }
         let index = TorchIndexOption {
             variant: variant.as_deref(),
-            is_extra: !install.replaces_index,
+            also_searches_default_index: !install.replaces_index,
         };
         for item in items {
             let item = with_torch_index(item, &index);

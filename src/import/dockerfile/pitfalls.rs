@@ -125,7 +125,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     let adds_to_loader_path = |kind: CudaFolder| {
         loader_arguments
             .values(script)
-            .any(|words| kind.is_named_in(words))
+            .any(|words| kind.is_mentioned_in(words))
     };
     let mut warn = |cause: Cause, what: &str, fix: &str| {
         draft

@@ -11,7 +11,6 @@ mod variables;
 use serde_json::{Value, json};
 
 use super::{ExistingSetup, ImportDraft, ImportMode, stack};
-
 use crate::check::{self, Stack};
 use crate::doctor::capture::CapturedLibrary;
 use crate::model::version::CudnnVersion;

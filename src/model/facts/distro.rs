@@ -149,8 +149,7 @@ impl Distro {
     }
 
     /// Returns whether NVIDIA's repository for this release is known to have this CUDA version.
-    // RENAME: nvidia_repo_has
-    pub fn has_packages_of(&self, cuda: &CudaVersion) -> bool {
+    pub fn nvidia_repo_has(&self, cuda: &CudaVersion) -> bool {
         !cuda.is_below(&self.cuda_min)
             && self
                 .cuda_max

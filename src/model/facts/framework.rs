@@ -156,8 +156,7 @@ impl Framework {
     }
 
     /// Returns whether a wheel belongs in the image layer that contains the frameworks.
-    // RENAME: belongs_in_framework_layer
-    pub fn layer_holds(wheel: &str) -> bool {
+    pub fn belongs_in_framework_layer(wheel: &str) -> bool {
         Self::of_wheel(wheel).is_some()
             || TORCH_FAMILY.contains(&wheel)
             || Self::all().any(|framework| framework.spec().layer_wheels.contains(wheel))

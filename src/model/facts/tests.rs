@@ -108,7 +108,8 @@ fn cudnn_is_sorted_and_covers_every_cuda() {
                 .any(|row| row.cuda_majors.contains(&toolkit.cuda.major()))
         );
     }
-    let first_without = |sm| CudnnRelease::first_without(Sm(sm)).map(|version| version.to_string());
+    let first_without =
+        |sm| CudnnRelease::first_without_support_for(Sm(sm)).map(|version| version.to_string());
     assert_eq!(
         [37, 70, 75].map(first_without),
         [Some("8.9.5".into()), Some("9.11".into()), None]

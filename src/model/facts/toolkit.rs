@@ -119,8 +119,7 @@ impl CudnnRelease {
     }
 
     /// Returns the first version that no longer supports `gpu`, if earlier versions did.
-    // RENAME: first_without_support_for
-    pub fn first_without(gpu: Sm) -> Option<CudnnVersion> {
+    pub fn first_without_support_for(gpu: Sm) -> Option<CudnnVersion> {
         let last = Self::all().iter().rposition(|row| row.runs_on(gpu))?;
         let last_supported = &Self::all()[last].cudnn;
         let first_unsupported = &Self::all().get(last + 1)?.cudnn;

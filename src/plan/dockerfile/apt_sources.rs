@@ -41,7 +41,7 @@ pub fn layer(plan: &ImagePlan) -> Option<Layer> {
             add_recipe_source,
             fingerprint = source.fingerprint,
             keyring = keyring,
-            source = shell_quote(&source.line()),
+            source = shell_quote(&source.sources_list_fields()),
             name = name
         );
         spec.before_debs.push(add_source.text());

@@ -50,7 +50,7 @@ impl DockerfileWriter<'_> {
             let spec = &extension.spec;
             let name = &spec.name;
             let mut commands = Vec::new();
-            if spec.in_stage {
+            if spec.is_built_in_separate_stage {
                 self.start_block(&format!("{name}, from the stage that compiled it"));
                 let folder = format!("{BUILT_WHEELS_DIR}/{name}");
                 self.add_line(syntax::copy_with(
@@ -77,7 +77,7 @@ impl DockerfileWriter<'_> {
             if should_install {
                 temporary_paths.push(BUILT_WHEELS_DIR);
             }
-            if !spec.in_stage {
+            if !spec.is_built_in_separate_stage {
                 temporary_paths.push(BUILD_TOOLS_DIR);
                 if self.plan.is_locked {
                     temporary_paths.push("/tmp/lists");
@@ -142,12 +142,13 @@ impl DockerfileWriter<'_> {
                 .join(" ");
                 (
                     shell_quote(&spec.to_string()),
-                    (!spec.is_isolated).then_some(tools),
+                    (!spec.uses_build_isolation).then_some(tools),
                 )
             }
         };
 
-        let has_tools = spec.needs_compiling() && (extension.locked.is_some() || !spec.is_isolated);
+        let has_tools =
+            spec.needs_compiling() && (extension.locked.is_some() || !spec.uses_build_isolation);
         if let Some(tools) = tools {
             commands.push(format!(
                 "pip install --no-cache-dir --target {BUILD_TOOLS_DIR} {tools}"

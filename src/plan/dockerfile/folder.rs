@@ -30,7 +30,7 @@ pub fn write_folder(rendered: &RenderedDockerfile, folder: &Path, force: bool) -
         let to = staging.path().join(&input.path);
         match &input.content {
             ContextContent::Text { text, executable } => {
-                write(&to, files::usual_mode(*executable), |to| {
+                write(&to, files::world_readable_mode(*executable), |to| {
                     fs::write(to, text)
                 })
                 .io_context("write", &to)?

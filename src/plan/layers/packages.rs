@@ -79,7 +79,7 @@ pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         .gpus()
         .map(|gpu| gpu.sm)
         .min()
-        .and_then(CudnnRelease::first_without);
+        .and_then(CudnnRelease::first_without_support_for);
     if let Some(cudnn_upper_bound) = cudnn_upper_bound
         && recipe.frameworks.values().any(|request| !request.from_base)
     {

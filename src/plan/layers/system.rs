@@ -154,7 +154,7 @@ pub fn runtime_variables(recipe: &Recipe, stack: &Stack) -> Vec<(String, EnvValu
     let cuda = &stack.toolkit().version;
     // Any driver for this CUDA major version works. With cuda-compat, a driver for the previous
     // major version works too.
-    let oldest_major = cuda.major() - u32::from(recipe.wants_compat());
+    let oldest_major = cuda.major() - u32::from(recipe.wants_cuda_compat());
     let mut variables = vec![
         ("NVIDIA_VISIBLE_DEVICES", "all".to_owned()),
         ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility".into()),

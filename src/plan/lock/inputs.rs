@@ -91,71 +91,75 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
         ])
     });
 
-    let keys =
-        [
-            ("os", vec![recipe.os.id()]),
-            ("arch", sorted([recipe.arch])),
-            ("base", vec![base]),
-            ("cuda", toolkits.collect()),
-            ("profile", sorted([cuda.profile])),
-            ("compat", sorted(cuda.compat.then_some(true))),
-            ("tools", sorted(&cuda.tools)),
-            ("cudnn", sorted(cudnn)),
-            ("nccl", sorted(&recipe.nccl)),
-            ("tensorrt", sorted(&recipe.tensorrt)),
-            (
-                "apt-sources",
-                sorted(recipe.apt_sources.iter().map(|source| {
-                    format!("{} {} {}", source.name, source.line(), source.fingerprint)
-                })),
+    let keys = [
+        ("os", vec![recipe.os.id()]),
+        ("arch", sorted([recipe.arch])),
+        ("base", vec![base]),
+        ("cuda", toolkits.collect()),
+        ("profile", sorted([cuda.profile])),
+        ("compat", sorted(cuda.compat.then_some(true))),
+        ("tools", sorted(&cuda.tools)),
+        ("cudnn", sorted(cudnn)),
+        ("nccl", sorted(&recipe.nccl)),
+        ("tensorrt", sorted(&recipe.tensorrt)),
+        (
+            "apt-sources",
+            sorted(recipe.apt_sources.iter().map(|source| {
+                format!(
+                    "{} {} {}",
+                    source.name,
+                    source.sources_list_fields(),
+                    source.fingerprint
+                )
+            })),
+        ),
+        ("gcc", sorted(&recipe.gcc)),
+        (
+            "python",
+            sorted(recipe.python.iter().map(|python| {
+                join_with_spaces([
+                    Some(python.to_string()),
+                    recipe.python_from_base.then(|| "from base".into()),
+                ])
+            })),
+        ),
+        ("frameworks", sorted(frameworks)),
+        (
+            CUPY_KEY,
+            sorted(
+                recipe
+                    .frameworks
+                    .contains_key(&Framework::Cupy)
+                    .then(|| cupy_input(recipe)),
             ),
-            ("gcc", sorted(&recipe.gcc)),
-            (
-                "python",
-                sorted(recipe.python.iter().map(|python| {
-                    join_with_spaces([
-                        Some(python.to_string()),
-                        recipe.python_from_base.then(|| "from base".into()),
-                    ])
-                })),
+        ),
+        ("targets", sorted(targets)),
+        ("archs", sorted(&recipe.archs)),
+        ("apt", sorted(&recipe.apt)),
+        ("pip", sorted(&recipe.pip)),
+        ("constraints", sorted(&recipe.constraints)),
+        ("overrides", sorted(&recipe.overrides)),
+        (
+            "indexes",
+            sorted(
+                recipe
+                    .indexes
+                    .iter()
+                    .map(|(name, index)| format!("{name} from {index}")),
             ),
-            ("frameworks", sorted(frameworks)),
-            (
-                CUPY_KEY,
-                sorted(
-                    recipe
-                        .frameworks
-                        .contains_key(&Framework::Cupy)
-                        .then(|| cupy_input(recipe)),
-                ),
-            ),
-            ("targets", sorted(targets)),
-            ("archs", sorted(&recipe.archs)),
-            ("apt", sorted(&recipe.apt)),
-            ("pip", sorted(&recipe.pip)),
-            ("constraints", sorted(&recipe.constraints)),
-            ("overrides", sorted(&recipe.overrides)),
-            (
-                "indexes",
-                sorted(
-                    recipe
-                        .indexes
-                        .iter()
-                        .map(|(name, index)| format!("{name} from {index}")),
-                ),
-            ),
-            (
-                "extensions",
-                sorted(recipe.extensions.iter().map(extension_input)),
-            ),
-            ("user", sorted(recipe.needs_useradd().then_some("named"))),
-            ("downloads", sorted(recipe.downloads())),
-            ("images", sorted(recipe.copy_source_images())),
-            (
-                "stages",
-                sorted(recipe.stages.iter().map(|stage| &stage.name)),
-            ),
-        ];
+        ),
+        (
+            "extensions",
+            sorted(recipe.extensions.iter().map(extension_input)),
+        ),
+        ("user", sorted(recipe.needs_useradd().then_some("named"))),
+        ("downloads", sorted(recipe.downloads())),
+        ("images", sorted(recipe.copy_source_images())),
+        (
+            "stages",
+            sorted(recipe.stages.iter().map(|stage| &stage.name)),
+        ),
+    ];
     keys.into_iter()
         .filter(|(_, values)| !values.is_empty())
         .map(|(key, values)| (key.to_owned(), values))
@@ -170,7 +174,7 @@ fn extension_input(extension: &Extension) -> String {
         .build_requires
         .iter()
         .map(|tool| format!(" with {tool}"));
-    let isolation = (!extension.is_isolated).then(|| " without isolation".to_owned());
+    let isolation = (!extension.uses_build_isolation).then(|| " without isolation".to_owned());
     [extension.to_string()]
         .into_iter()
         .chain(extras)

@@ -91,7 +91,7 @@ pub fn compiler_stage_recipe(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Re
     if has_nvcc {
         stage.cuda.profile = Profile::Devel;
     } else {
-        stage.add_gcc();
+        stage.add_compiler_packages();
     }
     stage
 }

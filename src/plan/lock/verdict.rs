@@ -81,7 +81,7 @@ impl Lock {
                 .map(|arch| SafeName::sanitize(&arch.to_string()))
                 .collect();
         }
-        self.stack.project_reader = recipe.evaluation.project.map(|reader| reader as u32);
+        self.stack.project_reader = recipe.evaluation.project_reader.map(|reader| reader as u32);
         if recipe.evaluation.base != Default::default() {
             self.stack.base.get_or_insert_default().answers = Some(recipe.evaluation.base.clone());
         }

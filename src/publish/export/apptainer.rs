@@ -63,7 +63,7 @@ impl Apptainer {
             .await
             .io_context("run", "apptainer".as_ref())?;
         let stderr = String::from_utf8_lossy(&output.stderr);
-        context.terminal.detail(&stderr);
+        context.terminal.print_if_verbose(&stderr);
         if !output.status.success() {
             let fix = "Apptainer unpacks the whole image first: if space ran out, point \
                        APPTAINER_TMPDIR at a larger disk";

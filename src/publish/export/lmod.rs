@@ -156,8 +156,7 @@ impl ModuleTree {
     }
 
     /// Installs the modules of `image`. They share one SIF file through hard links.
-    // RENAME: install_modules
-    pub async fn add(
+    pub async fn install_modules(
         &self,
         context: &Context,
         apptainer: &Apptainer,

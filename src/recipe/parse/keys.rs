@@ -42,15 +42,14 @@ pub const TOP_LEVEL: SectionKeys = SectionKeys {
         "matrix",
     ],
     unsupported: &[
-        ("conda", NO_CONDA),
-        ("channels", NO_CONDA),
-        ("dependencies", NO_CONDA),
+        ("conda", NO_CONDA_HINT),
+        ("channels", NO_CONDA_HINT),
+        ("dependencies", NO_CONDA_HINT),
     ],
 };
 
 /// The advice for a recipe that tries to use a conda environment.
-// RENAME: NO_CONDA_HINT
-pub const NO_CONDA: &str = "cudabox installs no conda environment: write its Python as \
+pub const NO_CONDA_HINT: &str = "cudabox installs no conda environment: write its Python as \
     `python`, cudatoolkit as `cuda`, pytorch under `frameworks`, other Python \
  packages under `pip` and programs under `apt`";
 

@@ -236,7 +236,9 @@ impl PythonPackages {
             .and_then(|torch| torch.variant.as_deref());
         let combined = TorchIndexOption {
             variant,
-            is_extra: options.iter().all(|(_, option)| option.is_extra),
+            also_searches_default_index: options
+                .iter()
+                .all(|(_, option)| option.also_searches_default_index),
         };
         for requirement in &self.pip {
             if let Some(index_name) = torch_index::torch_index_for(requirement, &combined) {
@@ -265,9 +267,9 @@ impl PythonPackages {
                 .variant
                 .get_or_insert(variant);
         }
-        let mut named_variants = options
-            .iter()
-            .filter_map(|(item, option)| Some((item, option.variant?, option.is_extra)));
+        let mut named_variants = options.iter().filter_map(|(item, option)| {
+            Some((item, option.variant?, option.also_searches_default_index))
+        });
         let Some((_, variant, is_extra)) = named_variants.next() else {
             return Ok(());
         };

@@ -281,7 +281,10 @@ fn stages_and_labels_may_have_any_name() {
         (to_strings(tools.apt), tools.cuda.keep_static),
         (to_strings(["a", "b"]), false)
     );
-    assert_eq!(recipe.image.lines(), ["label org.example.image.version=1"]);
+    assert_eq!(
+        recipe.image.description_lines(),
+        ["label org.example.image.version=1"]
+    );
 }
 
 proptest::proptest! {

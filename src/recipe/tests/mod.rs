@@ -183,7 +183,7 @@ fn describe(recipe: &Recipe) -> String {
         lines.push(format!(
             "{}: {} by {}",
             source.name,
-            source.line(),
+            source.sources_list_fields(),
             source.fingerprint
         ));
     }
@@ -240,7 +240,7 @@ fn describe_extension(extension: &Extension) -> String {
     let build_requires = to_strings(&extension.build_requires);
     format!(
         "extension {extension}, isolated {}, {env:?}, {build_requires:?}",
-        extension.is_isolated
+        extension.uses_build_isolation
     )
 }
 

@@ -265,7 +265,10 @@ pub fn allow_installers(tree: &Node, trust: &Trust) -> Result<()> {
 pub fn refuse_conda(path: &Path, node: &Node) -> Result<()> {
     let extension = path.extension().unwrap_or_default();
     if extension.eq_ignore_ascii_case("yml") || extension.eq_ignore_ascii_case("yaml") {
-        return Err(node.error("this looks like a conda environment file", keys::NO_CONDA));
+        return Err(node.error(
+            "this looks like a conda environment file",
+            keys::NO_CONDA_HINT,
+        ));
     }
     Ok(())
 }

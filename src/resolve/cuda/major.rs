@@ -41,7 +41,7 @@ impl From<AttemptError> for Error {
             AttemptError::NeedsOlderCuda { major, message } => {
                 let set = vec![format!("cuda.version={major}")];
                 Finding {
-                    set,
+                    suggested_overrides: set,
                     ..Finding::error(Cause::HeldBack, message)
                 }
                 .into()

@@ -181,7 +181,7 @@ impl Locker<'_> {
     ) -> Result<DockerImage> {
         let mut recipe = self.recipe.python_only(&platform.python);
         if toolchain > Toolchain::Python {
-            recipe.add_gcc();
+            recipe.add_compiler_packages();
         }
         let resolver = Resolver {
             context: self.context,

@@ -93,12 +93,12 @@ impl Locker<'_> {
                 .any(|package| package.name.as_ref() == "torch");
             let links_framework =
                 declared_tools.iter().any(is_framework) || (metadata.imports_torch && has_torch);
-            extension.is_isolated = !links_framework;
+            extension.uses_build_isolation = !links_framework;
         }
 
         // A library that the package links against comes from the image, whatever version the
         // package pins. Any other tool comes from the image only if its version fits.
-        let provided = if extension.is_isolated {
+        let provided = if extension.uses_build_isolation {
             &[]
         } else {
             installed

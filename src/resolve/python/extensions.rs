@@ -104,7 +104,7 @@ impl Locker<'_> {
         platform: &Platform,
     ) -> Result<()> {
         let mut output = Vec::new();
-        if extension.is_isolated && locked.commit.is_none() {
+        if extension.uses_build_isolation && locked.commit.is_none() {
             match self
                 .ask_backend(extension, locked, metadata, platform)
                 .await

@@ -91,7 +91,7 @@ fn base_query(
     lock: Option<&Lock>,
     intent: LockIntent,
 ) -> Option<BaseQuery> {
-    let (image, arch) = unevaluated.base()?;
+    let (image, arch) = unevaluated.base_image_and_arch()?;
     if intent == LockIntent::Check
         && (!unevaluated.needs_base_inspection()
             || recorded_base_defaults(unevaluated, lock).is_some())
@@ -147,7 +147,7 @@ fn recorded_base_defaults<'a>(
     unevaluated: &UnevaluatedRecipe,
     lock: Option<&'a Lock>,
 ) -> Option<&'a BaseDefaults> {
-    let (image, _) = unevaluated.base()?;
+    let (image, _) = unevaluated.base_image_and_arch()?;
     let lock = lock.filter(|lock| lock.base.as_ref().is_some_and(|base| base.is_for(&image)))?;
     lock.stack.base.as_ref()?.answers.as_ref()
 }
@@ -187,7 +187,7 @@ fn read_if_up_to_date(unevaluated: &UnevaluatedRecipe, lock: &Lock) -> Option<Re
         ProjectReader::First
     })?;
     // Switch to the current rules if the lock matches under them too. Otherwise warn.
-    if recipe.evaluation.project == Some(ProjectReader::First) {
+    if recipe.evaluation.project_reader == Some(ProjectReader::First) {
         if let Some(current) = read_with(ProjectReader::Current) {
             recipe = current;
         } else {

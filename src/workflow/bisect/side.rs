@@ -136,7 +136,7 @@ pub fn is_from_distro(deb: &Deb) -> bool {
 /// Describes how an extension is compiled.
 fn describe_extension(extension: &Extension) -> String {
     let mut text = format!("{extension} compiled");
-    if !extension.is_isolated {
+    if !extension.uses_build_isolation {
         text += " without isolation";
     }
     for (name, value) in &extension.env {
@@ -248,7 +248,7 @@ impl BisectSide {
         for stage in &recipe.stages {
             items.push((BisectKey::Stages, stage_fingerprint(stage)));
         }
-        for line in recipe.image.lines() {
+        for line in recipe.image.description_lines() {
             items.push((BisectKey::Image, line));
         }
         for (name, value) in &recipe.env {

@@ -255,7 +255,8 @@ impl<'a> TrialRunner<'a> {
             while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) =
                 chunks.next().await
             {
-                self.terminal.detail(&String::from_utf8_lossy(&bytes));
+                self.terminal
+                    .print_if_verbose(&String::from_utf8_lossy(&bytes));
                 output.push(&bytes);
             }
             status.await

@@ -163,7 +163,7 @@ impl CopiedTree {
                     // in steps of two seconds, and none before 1980.
                     let seconds = 1_000_000_000 + 2 * u64::from(*rank);
                     file.set_modified(UNIX_EPOCH + Duration::from_secs(seconds))?;
-                    files::set_mode(&path, files::usual_mode(*executable))?;
+                    files::set_mode(&path, files::world_readable_mode(*executable))?;
                 }
             }
         }

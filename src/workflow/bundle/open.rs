@@ -289,7 +289,7 @@ impl BundleReader {
                 folder,
                 path,
                 mode: tree.mode.map(|mode| mode & 0o777),
-                recipes: Vec::new(),
+                recipe_files: Vec::new(),
             };
         }
         Ok(())

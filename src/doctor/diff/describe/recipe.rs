@@ -214,7 +214,13 @@ impl SetupDescription {
         );
         self.set(
             DiffProperty::Key("image"),
-            DiffValue::list(recipe.image.lines().into_iter().map(DiffValue::Text)),
+            DiffValue::list(
+                recipe
+                    .image
+                    .description_lines()
+                    .into_iter()
+                    .map(DiffValue::Text),
+            ),
         );
         self.set(
             DiffProperty::Key("stages"),
