@@ -107,15 +107,6 @@ fn plain_docker_installs_the_same_versions() {
 
 #[test]
 fn special_characters_in_a_recipe_reach_the_image_unchanged() {
-    check_special_characters(false);
-}
-
-#[test]
-fn special_characters_survive_dockers_classic_builder_too() {
-    check_special_characters(true);
-}
-
-fn check_special_characters(with_classic_builder: bool) {
     if lacks_docker() {
         return;
     }
@@ -157,23 +148,23 @@ steps:
     let inspect = r#"cat /later /heredoc; echo ${PATH%%:/usr*}; ls /a\ *; ls -d /a\ * /renamed; ls /app; readlink /app/link"#;
     let output = project.run_in_image("", inspect);
     insta::assert_snapshot!("odd_text", output);
-    if with_classic_builder {
-        project.run("render --out out").exits(0);
-        let key = std::fs::read_to_string(project.server.root().join("fingerprint")).unwrap();
-        let arguments = format!(
-            "--build-arg NVIDIA_MIRROR={}/cuda/repos --build-arg NVIDIA_KEY={}",
-            project.server.url,
-            key.trim()
-        );
-        sh(
-            &project.path("out"),
-            &format!(
-                "DOCKER_BUILDKIT=0 docker build --force-rm --network=host {arguments} -t {}-plain .",
-                project.name
-            ),
-        );
-        assert_eq!(project.run_in_image("-plain", inspect), output);
-    }
+
+    // Docker's classic builder must read the rendered Dockerfile in the same way.
+    project.run("render --out out").exits(0);
+    let key = std::fs::read_to_string(project.server.root().join("fingerprint")).unwrap();
+    let arguments = format!(
+        "--build-arg NVIDIA_MIRROR={}/cuda/repos --build-arg NVIDIA_KEY={}",
+        project.server.url,
+        key.trim()
+    );
+    sh(
+        &project.path("out"),
+        &format!(
+            "DOCKER_BUILDKIT=0 docker build --force-rm --network=host {arguments} -t {}-plain .",
+            project.name
+        ),
+    );
+    assert_eq!(project.run_in_image("-plain", inspect), output);
 
     write(&project.path("src/a.log"), "ignored");
     project
