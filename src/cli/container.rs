@@ -59,6 +59,7 @@ pub async fn run(
         container = prepare_container => container?,
         _ = tokio::signal::ctrl_c() => return Ok(Outcome::interrupted()),
     };
+    // The user's command may run for long, so the lock on the cache is released first.
     session.context.store.release_lease();
     let status = interactive::run_attached(&container, terminal).await?;
     Ok(Outcome {

@@ -157,6 +157,7 @@ fn report_parse_error(error: &clap::Error) -> ExitCode {
     let wants_json = std::env::args_os()
         .take_while(|argument| argument != "--")
         .any(|argument| argument == "--json");
+    // `use_stderr` is true for a usage error, and false for `--help` and `--version`.
     if !error.use_stderr() || !wants_json {
         error.print().log_error("print the usage");
         return ExitCode::from(error.exit_code() as u8);
@@ -167,6 +168,7 @@ fn report_parse_error(error: &clap::Error) -> ExitCode {
         .next()
         .unwrap_or_default()
         .trim_start_matches("error: ");
+    // The arguments are `json` and `verbose`.
     let terminal = Terminal::new(true, false);
     Outcome::<()>::failure(&terminal, Error::input(message, "see `cudabox --help`"))
         .finish(&terminal)

@@ -28,6 +28,7 @@ pub async fn find_culprits(
     terminal: &Terminal,
 ) -> Result<(SetupPair, BisectResult)> {
     Setup::prepare_pair(good, bad, is_trusted)?;
+    // `false` is `offline`: the network may be used.
     let context = Context::new(terminal, false)?;
     let good = LoadedSetup::load(&context, good).await?;
     let bad = LoadedSetup::load(&context, bad).await?;
@@ -148,6 +149,7 @@ impl<'a> LoadedSetup<'a> {
             },
             None => terminal.status("Resolving", setup.to_string()),
         }
+        // `false` is `update`: locked versions are kept where possible.
         let lock = pipeline::lock(context, &recipe, self.lock.as_ref(), false).await;
         Ok(BisectSide {
             recipe,

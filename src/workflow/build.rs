@@ -47,6 +47,8 @@ impl PreparedBuild {
             None => None,
         };
         let context = &session.context;
+        // `mark_locked` lets a bundle's locked versions take precedence over the compatibility
+        // rules.
         let recipes = match &bundle {
             Some(opened) => vec![opened.lock.mark_locked(opened.recipe.clone())],
             None => session.load(hosts).await?,

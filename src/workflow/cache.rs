@@ -30,6 +30,7 @@ pub async fn prune<T>(
         && !options.dry_run
         && !options.keep_images
     {
+        // Orphans are containers that an earlier cudabox process left behind.
         engine.remove_orphans().await;
     }
 

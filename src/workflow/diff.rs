@@ -25,11 +25,13 @@ pub async fn compare(
     terminal: &Terminal,
 ) -> Result<Comparison> {
     Setup::prepare_pair(left, right, is_trusted)?;
+    // `false` is `offline`: the network may be used.
     let context = Context::new(terminal, false)?;
     let comparison = diff::compare(
         &describe(&context, left).await?,
         &describe(&context, right).await?,
     );
+    // `agreed` is the number of values that are the same in both setups.
     if comparison.agreed == 0 && comparison.differences.is_empty() {
         let message =
             format!("{left} and {right} describe different things, so nothing can be compared");

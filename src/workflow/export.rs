@@ -170,7 +170,9 @@ impl Exporter<'_> {
         if image.is_none() {
             self.write_sif(&recipe, &sif).await?;
         }
+        // `write_signed` adds a checksum to the text, by which later edits are recognized.
         self.overwrite_guard().write_signed(&out, &script)?;
+        // `true` makes the script executable.
         files::set_mode(&out, files::world_readable_mode(true)).io_context("write", &out)?;
         Ok((out, image_name))
     }
@@ -321,6 +323,7 @@ pub fn write_text(
     terminal: &Terminal,
 ) -> Result<PathBuf> {
     let path = output_file(out, name);
+    // `true` selects offline mode. Only the cache is needed, for its record of written files.
     let context = Context::new(terminal, true)?;
     OverwriteGuard {
         store: &context.store,
@@ -332,6 +335,7 @@ pub fn write_text(
 
 async fn are_all_locked(locks: &RecipeLocks, matrix: &Matrix) -> bool {
     for recipe in matrix.possible_recipes() {
+        // `previous` returns the recipe's stored lock, which may be out of date.
         let Some(lock) = locks.previous(recipe) else {
             return false;
         };

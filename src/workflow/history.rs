@@ -4,7 +4,8 @@
 //! under a different name.
 //!
 //! A recipe is the YAML file that describes an image, and its lock pins the version of every
-//! package. A recipe with a `matrix` key expands to several variants, called entries.
+//! package. A recipe with a `matrix` key expands to several variants, called entries. A stage is a
+//! separate image that steps copy files from.
 
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};

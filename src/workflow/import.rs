@@ -3,7 +3,8 @@
 //! A recipe is the YAML file that describes an image, and its lock pins the version of every
 //! package. A capture is the text report of a system's CUDA setup that cudabox's capture script
 //! prints. An image that cudabox built contains its own recipe and lock, called the embedded
-//! recipe.
+//! recipe. A stack is the set of OS, CUDA, cuDNN, Python and framework versions that a recipe
+//! resolves to.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -109,6 +110,7 @@ impl ImportJob<'_> {
             self.write_lock(&lock, terminal)?;
         }
         for finding in verdict.findings {
+            // Errors sort before warnings, so this selects both. Each is shown as a warning.
             if finding.severity <= Severity::Warning
                 && !already_reported_causes.contains(&finding.cause)
             {
@@ -270,6 +272,7 @@ impl ImportJob<'_> {
     }
 }
 
+/// Returns `NAME.dockerignore` for the file `NAME`.
 fn dockerignore_of(file: &Path) -> PathBuf {
     file.with_added_extension("dockerignore")
 }

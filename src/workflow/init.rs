@@ -2,7 +2,9 @@
 //!
 //! A recipe is the YAML file that describes an image. A stack is the set of OS, CUDA, cuDNN, Python
 //! and framework versions that a recipe resolves to. A stack is possible if its versions are
-//! compatible. The install method is where CUDA comes from, such as NVIDIA's apt repository.
+//! compatible. The install method is where CUDA comes from, such as NVIDIA's apt repository. A CUDA
+//! series is a major and minor version, such as 12.9. Targets are the GPUs and drivers that the
+//! image must run on. A verdict is the stack, errors and warnings that `check` returns.
 
 use std::path::Path;
 
@@ -96,7 +98,12 @@ fn fill_in_defaults(
 ) -> Result<Recipe> {
     let mut candidate_systems = vec![requested.os];
     if choices.os.is_none() {
+        // Without `--os`, the candidates are this machine's OS, the default OS, and the other
+        // releases of the default's distribution. The first with the fewest problems wins.
         let newest_first = Distro::all().iter().rev();
+        // `lists_complete` means that cudabox knows all of a release's gcc versions and its oldest
+        // CUDA. For other releases, `check` can only warn that a version may be missing, so they
+        // could win with a stack that cannot be installed.
         let same_family =
             newest_first.filter(|os| os.family == requested.os.family && os.lists_complete);
         candidate_systems = machine_os
@@ -114,9 +121,11 @@ fn fill_in_defaults(
         .min_by_key(|(verdict, _)| problem_counts(verdict))
         .expect("there is an OS");
 
-    // A fix that `check` suggests is applied if it changes only what the user has left open.
-    let is_left_open = |set: &String| {
-        set.starts_with("cuda.from=") || (set.starts_with("python.") && choices.python.is_none())
+    // `check` suggests fixes as `--set` arguments, such as `cuda.from=redist`. A fix is applied if
+    // it changes only what the user has left open.
+    let is_left_open = |assignment: &String| {
+        assignment.starts_with("cuda.from=")
+            || (assignment.starts_with("python.") && choices.python.is_none())
     };
     let fixable_error = verdict
         .findings
@@ -129,8 +138,9 @@ fn fill_in_defaults(
     }
 
     if choices.cuda.is_none() && verdict.is_possible() {
-        // Prefers a CUDA version that the drivers support natively, because only then can they
-        // compile that version's PTX. Code that is compiled without `-arch` relies on PTX.
+        // A driver can run a somewhat newer CUDA of the same major version, but cannot compile its
+        // PTX. Code that is compiled without `-arch` relies on PTX. So the newest series whose PTX
+        // every target's driver can compile is preferred, unless it adds problems.
         let newest_series = verdict.stack.toolkit().version.series();
         let drivers = || {
             requested
@@ -138,10 +148,12 @@ fn fill_in_defaults(
                 .iter()
                 .filter_map(|target| target.driver.as_ref())
         };
-        let native_release = ToolkitRelease::series()
-            .find(|row| !drivers().any(|driver| driver.is_below(&row.driver_branch)));
-        let preferred_series = native_release
-            .map_or(newest_series.clone(), |row| row.cuda.series())
+        // `ToolkitRelease::series()` yields the latest release of each series, newest series first.
+        // `driver_branch` is the oldest driver that can compile a release's PTX.
+        let ptx_compatible_release = ToolkitRelease::series()
+            .find(|release| !drivers().any(|driver| driver.is_below(&release.driver_branch)));
+        let preferred_series = ptx_compatible_release
+            .map_or(newest_series.clone(), |release| release.cuda.series())
             .min(newest_series.clone());
         recipe.cuda.toolkits[0].version = VersionReq::Prefix(preferred_series);
         if problem_counts(&check::check(&recipe)) > problem_counts(&verdict) {
@@ -153,6 +165,7 @@ fn fill_in_defaults(
 
 /// Returns YAML for the keys that `init` sets, with other common keys as examples to uncomment.
 fn commented_yaml(recipe: &Recipe) -> String {
+    // Formats `key: value # comment`, or `# key: example # comment` if there is no value.
     let line = |key: &str, value: Option<String>, example: &str, comment: &str| {
         let code = value.map_or(format!("# {key}: {example}"), |value| {
             format!("{key}: {value}")

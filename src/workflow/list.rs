@@ -3,7 +3,8 @@
 //! In a row, `None` means that the value is unknown.
 //!
 //! A CUDA series is a major and minor version, such as 12.9. A recipe is the description of an
-//! image that the compatibility rules check.
+//! image that the compatibility rules check. Field names that start with `sm` refer to compute
+//! capabilities, which `dotted` formats as in `8.9`.
 
 use std::fmt::Display;
 
@@ -141,6 +142,7 @@ impl ListFilter {
                 && self.os.is_none_or(|os| os.nvidia_repo_has(&release.cuda))
                 && check::toolkit_runs(recipe, &release.cuda)
         };
+        // `ToolkitRelease::series()` yields the latest release of each series, newest series first.
         let mut releases: Vec<_> = ToolkitRelease::series().filter(fits).collect();
         releases.reverse();
         releases
@@ -148,12 +150,12 @@ impl ListFilter {
 
     pub fn cuda(&self) -> Vec<CudaListing> {
         let series_matches = |newest: &&ToolkitRelease| {
-            let mut series = ToolkitRelease::all()
+            let mut releases_in_series = ToolkitRelease::all()
                 .iter()
                 .filter(|other| other.cuda.series() == newest.cuda.series());
-            series.any(|release| self.matches_version(&release.cuda))
+            releases_in_series.any(|release| self.matches_version(&release.cuda))
         };
-        let row = |release: &'static ToolkitRelease| {
+        let to_listing = |release: &'static ToolkitRelease| {
             let systems = Distro::all()
                 .iter()
                 .filter(|os| os.nvidia_repo_has(&release.cuda));
@@ -170,7 +172,7 @@ impl ListFilter {
         self.toolkits(&self.recipe)
             .into_iter()
             .filter(series_matches)
-            .map(row)
+            .map(to_listing)
             .collect()
     }
 
@@ -183,7 +185,7 @@ impl ListFilter {
                     .any(|toolkit| release.cuda_majors.contains(&toolkit.cuda.major()))
                 && self.recipe.gpus().all(|gpu| release.runs_on(gpu.sm))
         };
-        let row = |release: &'static CudnnRelease| CudnnListing {
+        let to_listing = |release: &'static CudnnRelease| CudnnListing {
             cudnn: &release.cudnn,
             cuda: release
                 .cuda_majors
@@ -192,7 +194,11 @@ impl ListFilter {
                 .collect(),
             oldest_gpu: release.sm_min.map(Sm::dotted),
         };
-        CudnnRelease::all().iter().filter(fits).map(row).collect()
+        CudnnRelease::all()
+            .iter()
+            .filter(fits)
+            .map(to_listing)
+            .collect()
     }
 
     pub fn gpus(&self) -> Vec<GpuListing> {
@@ -218,11 +224,12 @@ impl ListFilter {
                 || gpu.has_in_name(name)
         };
         let is_requested = |gpu: &Gpu| {
-            let mut named = self.recipe.gpus().peekable();
+            let mut requested_gpus = self.recipe.gpus().peekable();
             (self.name.is_empty() || has_name(gpu, &self.name))
-                && (named.peek().is_none() || named.any(|named| has_name(gpu, &named.name)))
+                && (requested_gpus.peek().is_none()
+                    || requested_gpus.any(|requested| has_name(gpu, &requested.name)))
         };
-        let row = |gpu: &'static Gpu| GpuListing {
+        let to_listing = |gpu: &'static Gpu| GpuListing {
             gpu: gpu.short_name(),
             capability: gpu.sm.dotted(),
             architecture: &gpu.architecture,
@@ -233,11 +240,12 @@ impl ListFilter {
         Gpu::all()
             .iter()
             .filter(|gpu| is_requested(gpu) && runs_any_toolkit(gpu))
-            .map(row)
+            .map(to_listing)
             .collect()
     }
 
     pub fn framework_builds(&self, framework: Framework) -> Vec<FrameworkListing> {
+        // Only a Python version with a minor part, such as 3.12, narrows the list.
         let python = self
             .recipe
             .python
@@ -253,11 +261,12 @@ impl ListFilter {
                 && python.as_ref().is_none_or(|python| pythons.contains(&python))
                 && check::build_runs(&self.recipe, build)
         };
-        let row = |build: &'static FrameworkBuild| {
+        let to_listing = |build: &'static FrameworkBuild| {
             let cubins = &build.code.cubins;
             let is_code_known = !cubins.is_empty();
             FrameworkListing {
                 version: build.version.to_string(),
+                // A variant is a name such as `cu128`. A build with none needs the image's CUDA.
                 variant: if build.variant.is_empty() {
                     "local"
                 } else {
@@ -279,7 +288,12 @@ impl ListFilter {
                     .or_else(|| is_code_known.then(|| "none".into())),
             }
         };
-        framework.builds().iter().filter(fits).map(row).collect()
+        framework
+            .builds()
+            .iter()
+            .filter(fits)
+            .map(to_listing)
+            .collect()
     }
 
     pub fn systems(&self) -> Vec<OsListing> {
@@ -294,7 +308,7 @@ impl ListFilter {
                     .iter()
                     .any(|toolkit| os.nvidia_repo_has(&toolkit.cuda))
         };
-        let row = |os: &'static Distro| OsListing {
+        let to_listing = |os: &'static Distro| OsListing {
             os: os.id(),
             codename: &os.codename,
             first_cuda: &os.cuda_min,
@@ -304,7 +318,7 @@ impl ListFilter {
             glibc: &os.glibc,
             gcc: os.gcc_available.iter().map(ToString::to_string).collect(),
         };
-        Distro::all().iter().filter(fits).map(row).collect()
+        Distro::all().iter().filter(fits).map(to_listing).collect()
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A recipe is the YAML file that describes an image, and its lock pins the version of every
 //! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
-//! possible if it breaks no compatibility rule. One lock file stores the locks of all entries.
+//! possible if it breaks no compatibility rule. One lock file stores the locks of all entries. An
+//! extension is a Python package that is compiled from source.
 
 use std::cell::Cell;
 
@@ -162,6 +163,7 @@ impl<'a> RecipeLocker<'a> {
     /// `--locked`.
     async fn up_to_date_lock(&self, context: &Context, recipe: &Recipe) -> Result<Lock> {
         let path = self.locks.path();
+        // `previous` returns the recipe's stored lock, which may be out of date.
         let mut error = match self.locks.previous(recipe) {
             Some(lock) => match refuse_stale(self.locks, lock, recipe).await {
                 Ok(()) => {
@@ -194,6 +196,7 @@ impl<'a> RecipeLocker<'a> {
         );
 
         if !self.is_read_only {
+            // `false` is `update`: locked versions are kept where possible.
             return self.relock(context, recipe, false).await;
         }
         if !self.file.overrides.is_empty() {
@@ -245,7 +248,8 @@ impl<'a> RecipeLocker<'a> {
     /// the matrix are dropped.
     async fn save(&self, context: &Context, matrix: &Matrix, all_succeeded: bool) -> Result<()> {
         let is_complete = all_succeeded && !self.is_read_only && self.file.entry_filters.is_empty();
-        let entry = if is_complete {
+        // Passing any one entry makes `locks.save` drop the obsolete locks and return their names.
+        let entry_of_complete_matrix = if is_complete {
             matrix
                 .possible_recipes()
                 .pop()
@@ -253,7 +257,11 @@ impl<'a> RecipeLocker<'a> {
         } else {
             None
         };
-        for name in self.locks.save(&context.store, entry).await? {
+        for name in self
+            .locks
+            .save(&context.store, entry_of_complete_matrix)
+            .await?
+        {
             self.has_changed_file.set(true);
             context.terminal.status(
                 "Dropped",

@@ -28,6 +28,8 @@ impl Matrix {
         let mut members = Vec::new();
         for recipe in recipes {
             let mut skip_reason = None;
+            // An entry with an up-to-date lock (`is_locked`) is never skipped, because its locked
+            // versions take precedence over the rules.
             if recipe.entry.is_some()
                 && !recipe.is_locked
                 && let Some(error) = check::check(&recipe)

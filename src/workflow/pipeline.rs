@@ -35,7 +35,8 @@ pub async fn lock(
     .await
 }
 
-/// Plans and builds the image of a locked recipe.
+/// Plans and builds the image of a locked recipe. Compatibility warnings are printed first, and a
+/// compatibility error stops the build.
 pub async fn build(
     context: &Context,
     locked: &LockedRecipe,

@@ -2,7 +2,8 @@
 //!
 //! A probe is a small CUDA test program that `cudabox verify` runs. A recipe is the YAML file that
 //! describes an image, and its lock pins the version of every package. A bundle is one archive with
-//! everything that an offline build needs.
+//! everything that an offline build needs. A CUDA series is a major and minor version, such as
+//! 12.9.
 
 use super::pipeline;
 use crate::build::BuildOptions;
@@ -91,6 +92,8 @@ pub async fn compiler_recipe(
         InstallMethod::Redist,
         InstallMethod::Distro,
     ] {
+        // `base: bootstrap` assembles the OS from its packages instead of pulling an image. The
+        // `compiler` profile is the subset of the toolkit that is needed to compile.
         let text = format!(
             "os: {}\narch: {arch}\nbase: bootstrap\n\
              cuda: {{version: {series}, from: {from}, profile: compiler}}\n",

@@ -163,6 +163,7 @@ impl<'a> PreparedPublish<'a> {
         let mut compared_digests = Vec::new();
         for tag in &plan.tags {
             let name = format!("{}:{}", self.registry.repository, tag.tag);
+            // `tag.previous` is the digest that the tag points to in the registry, if it exists.
             let finding = match tag.previous {
                 Some(published) if published == plan.digest => {
                     let line = format!("{name} is what the lock builds: {published}");

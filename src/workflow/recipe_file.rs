@@ -164,6 +164,7 @@ impl RecipeFile {
         {
             return resolve::read_recipes_as_locked(&unevaluated, None);
         }
+        // `true` selects offline mode.
         let context = Context::new(terminal, true)?;
         resolve::read_recipes(
             &context,

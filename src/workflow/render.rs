@@ -1,7 +1,9 @@
 //! Renders a recipe as a Dockerfile, with no network and no Docker.
 //!
 //! A recipe is the YAML file that describes an image, and its lock pins the version of every
-//! package. A recipe with a `matrix` key expands to several variants, called entries.
+//! package. A recipe with a `matrix` key expands to several variants, called entries. A stage is a
+//! separate image that steps copy files from. A stack is the set of OS, CUDA, cuDNN, Python and
+//! framework versions that a recipe resolves to.
 
 use std::path::{Path, PathBuf};
 
@@ -16,8 +18,7 @@ use crate::plan::{self, ImagePlan, dockerfile};
 use crate::recipe::{InstallMethod, Recipe};
 use crate::resolve::RecipeLocks;
 
-/// The advice that is shown when the Dockerfile could not pin the versions that the lock or the
-/// recipe states. Such a Dockerfile is rendered only under `--no-lock`.
+/// The advice for an error about a missing or outdated lock.
 const LOCK_FIRST_FIX: &str = "run `cudabox lock` with the same recipe and `--set`, or leave the \
                           versions open with `--no-lock`";
 
@@ -100,6 +101,7 @@ impl<'a> DockerfileRenderer<'a> {
         let Some(locks) = self.locks else {
             return Ok(None);
         };
+        // `previous` returns the recipe's stored lock, which may be out of date.
         let message = match locks.previous(recipe) {
             Some(lock) => match refuse_stale(locks, lock, recipe).await {
                 Ok(()) => return Ok(Some(lock)),
@@ -114,8 +116,8 @@ impl<'a> DockerfileRenderer<'a> {
         Err(Error::refused(Cause::LockStale, message, LOCK_FIRST_FIX))
     }
 
-    /// Refuses a CUDA version such as 12.9.1, which only a lock can pin. Under `--no-lock` it
-    /// warns.
+    /// Refuses a three-part CUDA version such as 12.9.1 from NVIDIA's apt repository, because only
+    /// a lock can pin it. Under `--no-lock`, this is only a warning.
     fn check_exact_version(&self, recipe: &Recipe, terminal: &Terminal) -> Result<()> {
         let apt_toolkits = recipe
             .cuda

@@ -87,6 +87,8 @@ impl NamedBuild<'_> {
         let started = Instant::now();
         let recipe = &self.locked.recipe;
         let tag = &self.tag;
+        // A name is protected if an image that cudabox did not build has it, or if other builds
+        // rely on it, as on `ubuntu:24.04`.
         if let Some(trust) = &self.trust
             && build::is_protected_tag(context, tag).await?
         {

@@ -98,6 +98,7 @@ impl Setup {
             Self::Recipe(path) => {
                 let file = RecipeFile::without_overrides(path, false);
                 let recipe = file.load_refusing_matrix()?;
+                // `previous` returns the recipe's stored lock, which may be out of date.
                 let lock = file.locks()?.previous(&recipe).cloned();
                 SetupContents::Recipe(recipe, lock)
             }

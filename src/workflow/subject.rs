@@ -5,7 +5,8 @@
 //!
 //! A recipe is the YAML file that describes an image, and its lock pins the version of every
 //! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
-//! possible if it breaks no compatibility rule.
+//! possible if it breaks no compatibility rule. A recipe's history records its past builds, with
+//! hashes of the sources that each was built from.
 
 use super::docker_hosts::DockerHosts;
 use super::file_or_image::is_file_argument;
@@ -218,8 +219,8 @@ async fn rebuild(
 ) -> Result<(ImageRef, DockerImage)> {
     let mut build = session.named_build(locked)?;
     build.sources = sources;
-    // An image with `--set` gets a name of its own, so that it does not replace the image that
-    // Compose and `docker run` use.
+    // An image that is built with `--set` gets a name of its own, so that it does not replace the
+    // image that Compose and `docker run` use.
     if !session.file.overrides.is_empty() {
         let name = format!(
             "{}-{}",

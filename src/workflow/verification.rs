@@ -178,6 +178,8 @@ async fn send_image(
                 .status("Sending", format!("{name} to {}", destination.host()));
             // The digest is dropped, because Docker does not accept a digest in a tag.
             let mut tag = ImageRef::new_unchecked(format!("{}:{}", name.repository(), name.tag()));
+            // Another name is used if the destination needs this one, for example for an image that
+            // cudabox did not build.
             if build::is_protected_tag(to, &tag).await? {
                 tag = helper_tag("cudabox-sent", tag.as_str());
             }

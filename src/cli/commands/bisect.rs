@@ -119,14 +119,14 @@ fn print_culprits(
     });
 
     let cell = |value: &Option<String>| value.as_deref().map_or("none".into(), single_line_cell);
-    let row = |culprit: &&SetupDifference| {
+    let cells_of = |culprit: &&SetupDifference| {
         [
             culprit.key.to_string(),
             cell(&culprit.good),
             cell(&culprit.bad),
         ]
     };
-    let rows: Vec<_> = culprits.iter().map(row).collect();
+    let rows: Vec<_> = culprits.iter().map(cells_of).collect();
     print_side_by_side(terminal, &args.good, &args.bad, &rows);
     if result.changes.len() > 1 {
         terminal.print_result("\nThe packages that change with that:");

@@ -143,6 +143,7 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
         }
         CacheCommand::Size => {
             terminal.status("Cache", &folder);
+            // `true` includes the Docker images.
             let items = cache::list_items(&context, true).await?;
             let usage = print_usage(terminal, &Vec::from_iter(&items));
             Ok(Outcome::success(CacheJson::Size { folder, usage }))

@@ -55,6 +55,7 @@ pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<Capt
         (Some(ScriptShell::Sh), _) => script(Shell::Sh),
         (Some(ScriptShell::Powershell), _) => script(Shell::Powershell),
         (None, Some(reference)) => {
+            // `false` is `offline`: the network may be used.
             capture::of_named_image(&Context::new(terminal, false)?, reference).await?
         }
         (None, None) => {

@@ -73,6 +73,7 @@ fn print_comparison(terminal: &Terminal, args: &DiffArgs, comparison: &Compariso
     }
     let hidden_differences = differences.len() - rows.len();
 
+    // A headline value, such as a framework's version, is shown even if only one setup states it.
     let shown_one_sided: Vec<_> = not_stated
         .iter()
         .filter(|row| args.all || row.name.is_headline())

@@ -12,6 +12,7 @@ use crate::cli::Cli;
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
 
+/// In roff, `.SH` starts a section, and `.TP` an item whose first line is its label.
 const EXIT_STATUS_SECTION: &str = ".SH \"EXIT STATUS\"
 .TP\n0\nThe command succeeded.
 .TP\n1\nThe stack is impossible, the lock is out of date, or a step or check failed.
@@ -67,7 +68,8 @@ fn render_section(command: &Command) -> String {
         man.render_description_section(out)?;
         man.render_options_section(out)
     });
-    // The section's own headings become paragraphs under the command's name.
+    // `.SH` starts a heading, and `.PP` a paragraph. The command's own headings, such as OPTIONS,
+    // are replaced with paragraph breaks.
     let body = body.lines().map(|line| {
         if line.starts_with(".SH") {
             ".PP\n".into()

@@ -3,7 +3,8 @@
 //! A recipe is the YAML file that describes an image, and its lock pins the version of every
 //! package. A recipe with a `matrix` key expands to several variants, called entries. An image is
 //! verified if all its tests ran and passed. The SBOM (software bill of materials) and the test
-//! report are pushed with it.
+//! report are pushed with it. A stack is the set of OS, CUDA, cuDNN, Python and framework versions
+//! in an image.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -207,6 +208,7 @@ fn print_push(terminal: &Terminal, args: &PublishArgs, push: &PushSummary) {
     }
     for tag in &push.tags {
         let name = format!("{}:{}", args.to, tag.tag);
+        // `tag.previous` is the digest that the tag points to in the registry, if it exists.
         terminal.print_result(match tag.previous {
             None => format!("would create {name}"),
             Some(previous) if previous == push.digest => format!("would leave {name} as it is"),

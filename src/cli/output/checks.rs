@@ -80,6 +80,7 @@ pub fn report(terminal: &Terminal, verification: Verification) -> Outcome<Shared
 
 pub fn print(terminal: &Terminal, verification: &Verification) {
     let checks = &verification.report.checks;
+    // A listing is output that is shown in full, such as that of the device query.
     for listing in checks.iter().filter_map(|check| check.listing.as_ref()) {
         terminal.print_result(listing);
         terminal.print_result("");

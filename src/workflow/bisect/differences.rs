@@ -102,6 +102,8 @@ impl SetupPair {
     /// Returns whether the locked versions of `key` count as a difference, although both recipes
     /// request the same.
     fn locked_versions_differ(&self, key: &BisectKey, good: &KeyValues, bad: &KeyValues) -> bool {
+        // An apt package is compared only on the same OS and architecture. If both locks have the
+        // same inputs, even an apt package that is in only one lock counts.
         let is_comparable = match key {
             BisectKey::Apt(_) if self.has_same_lock_inputs() => true,
             BisectKey::Apt(_) if !self.has_same_platform() => false,
@@ -132,6 +134,7 @@ impl SetupPair {
 
     /// Returns whether both locks were resolved from the same requests and the same base image.
     pub(super) fn has_same_lock_inputs(&self) -> bool {
+        // `asked` is the lock's record of what its recipe requested.
         self.good.lock.asked == self.bad.lock.asked && self.good.lock.base == self.bad.lock.base
     }
 

@@ -3,7 +3,9 @@
 //! The test command passes in the good setup and fails in the bad one. A mix is the good setup with
 //! some values taken from the bad one. A recipe is the YAML file that describes an image, and its
 //! lock pins the version of every package. A stage is a separate image that steps copy files from.
-//! An extension is a Python package that is compiled from source.
+//! An extension is a Python package that is compiled from source. A key is one part that can change
+//! on its own, such as the CUDA version or one package. A stack is the set of OS, CUDA, cuDNN,
+//! Python and framework versions.
 
 use std::collections::BTreeSet;
 
@@ -208,6 +210,8 @@ impl<'a> MixedSetup<'a> {
             |side| &side.lock.extensions,
             |extension| BisectKey::for_project(extension.name.as_ref()),
         );
+        // `asked` is the lock's record of what its recipe requested. Each extension's lines in it
+        // come from the side that the extension is taken from.
         let lock_inputs_for = |name: &str| &self.side(&BisectKey::for_project(name)).lock.asked;
         let lines = lock.extensions.iter().flat_map(|extension| {
             extension_lines(lock_inputs_for(extension.name.as_ref()), &extension.name)

@@ -3,7 +3,8 @@
 //! The test command passes in the good setup and fails in the bad one. A mix is the good setup with
 //! some values taken from the bad one. A recipe is the YAML file that describes an image, and its
 //! lock pins the version of every package. A stage is a separate image that steps copy files from.
-//! An extension is a Python package that is compiled from source.
+//! An extension is a Python package that is compiled from source. A lock's stack has the versions
+//! of CUDA and the other main components. A `blob` is a file's hash and size.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -113,6 +114,7 @@ impl BisectKey {
     /// Returns the key of a deb. The debs of one source package depend on each other's exact
     /// versions, so they share a key, which is the name of their directory in the archive.
     pub fn for_deb(deb: &Deb) -> Self {
+        // For example, `pool/main/g/glibc/libc6_2.39_amd64.deb` has the key `apt.glibc`.
         let key = if is_from_distro(deb) {
             deb.path
                 .as_str()

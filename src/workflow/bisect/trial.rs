@@ -139,6 +139,7 @@ impl<'a> TrialRunner<'a> {
 
         let setup = MixedSetup::new(self.pair, mix);
         let recipe = setup.recipe();
+        // `false` is `update`: the preferred versions are kept where possible.
         let mut result =
             pipeline::lock(self.context, &recipe, Some(&setup.preferences()), false).await;
         if let Ok(lock) = &mut result {

@@ -2,7 +2,8 @@
 //! outside their directory.
 //!
 //! A bundle is one archive with everything that an offline build needs. A `copy` step copies local
-//! files into the image, like `COPY` in a Dockerfile.
+//! files into the image, like `COPY` in a Dockerfile. A blob is a file's hash and size, without its
+//! contents.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -74,6 +75,7 @@ impl CopiedTree {
                     let blob = Blob::of_file(&source).io_context("read", &source)?;
                     sources.insert(blob.sha256, source);
                     CopiedEntryKind::File {
+                        // `0o100` is the owner's execute bit.
                         executable: mode & 0o100 != 0,
                         rank: rank as u32,
                         blob,

@@ -6,8 +6,8 @@
 //! every other file. No name in the archive is ever used as a path on disk.
 //!
 //! A recipe is the YAML file that describes an image, and its lock pins the version of every
-//! package. A stage is a separate image that the recipe copies files from. A blob is a file that is
-//! identified by its hash and size. A probe is a small CUDA test program.
+//! package. A stage is a separate image that the recipe copies files from. A `Blob` is a file's
+//! hash and size, without its contents. A probe is a small CUDA test program.
 
 mod copied_tree;
 mod open;

@@ -3,7 +3,8 @@
 //!
 //! A bundle is one archive with everything that an offline build needs. A recipe is the YAML file
 //! that describes an image, and its lock pins the version of every package. A blob is a file that
-//! is identified by its hash and size.
+//! is identified by its hash and size. A stage is a separate image that the recipe copies files
+//! from. The manifest is the bundle's table of contents.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
@@ -288,6 +289,7 @@ impl BundleReader {
             *from = CopySource {
                 folder,
                 path,
+                // The mask drops the setuid, setgid and sticky bits.
                 mode: tree.mode.map(|mode| mode & 0o777),
                 recipe_files: Vec::new(),
             };

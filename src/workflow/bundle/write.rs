@@ -3,7 +3,8 @@
 //!
 //! A bundle is one archive with everything that an offline build needs. A recipe is the YAML file
 //! that describes an image, and its lock pins the version of every package. A stage is a separate
-//! image that the recipe copies files from.
+//! image that the recipe copies files from. A blob is a file's hash and size, without its contents.
+//! An extension is a Python package that is compiled from source.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -78,6 +79,7 @@ async fn write_once(
 
     let mut locks = vec![lock.clone()];
     let mut compilers = Vec::new();
+    // The profile says how much of the CUDA toolkit is installed, such as `runtime` or `devel`.
     if with_compilers && !recipe.cuda.profile.has_nvcc() {
         for cuda in &lock.stack.cuda {
             let (compiler_recipe, compiler_lock) =
