@@ -24,6 +24,8 @@ pub async fn query_build_backend(
     context: &Context,
     query: BackendQuery<'_>,
 ) -> Result<BackendAnswer> {
+    // `source` is the sdist. `has_all_tools` means that its tools already include any that the
+    // backend asked for.
     let BackendQuery {
         image,
         source,
@@ -49,6 +51,7 @@ pub async fn query_build_backend(
         )
         .commands(),
     );
+    // `run_backend_hooks` runs the Python code in `HOOKS`, which reads the next three variables.
     let env = vec![
         format!("HOOKS={}", include_str!("backend.py")),
         format!(

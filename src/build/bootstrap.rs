@@ -2,7 +2,7 @@
 //! called bootstrapping.
 //!
 //! dpkg needs a system to run in, so the packages are first extracted as plain files, and then
-//! installed over those files.
+//! installed over those files. A `Blob` is the hash and size of a file, not its content.
 
 use std::collections::HashSet;
 use std::io::{self, Write};

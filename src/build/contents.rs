@@ -33,7 +33,7 @@ pub struct ImageContents {
 /// from the cache or damaged.
 pub async fn image_contents(context: &Context, image: &DockerImage) -> Result<ImageContents> {
     let store = &context.store;
-    // This check removes any damaged layer from the cache, so that it is read again below.
+    // `all_intact` removes any damaged layer from the cache, so that it is read again below.
     store
         .all_intact(
             diff_ids(image)
@@ -170,6 +170,7 @@ fn read_saved_image(
                 }
                 continue;
             }
+            // The magic numbers of gzip and zstd.
             [0x1f, 0x8b, ..] => "gz",
             [0x28, 0xb5, 0x2f, 0xfd, ..] => "zst",
             _ => "tar",

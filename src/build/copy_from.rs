@@ -24,6 +24,7 @@ enum CopyLookup {
     /// The path is a symlink with this target, which must be followed.
     Symlink(String),
     Missing,
+    /// The path is a file or a folder, or a glob that has matches.
     Files {
         /// The file's name, if the path is a single file.
         file: Option<String>,
@@ -33,6 +34,7 @@ enum CopyLookup {
 }
 
 /// Returns the files at `path` in `image`, as a cached tar. The last component may be a glob.
+/// `origin` is how the recipe refers to `image`, and is used only in messages.
 pub async fn read_files(
     context: &Context,
     origin: &CopyOrigin,
@@ -90,6 +92,7 @@ pub async fn read_files(
                 path_to_archive = format!("{parent}/{target}");
             }
             CopyLookup::Files { file, programs } => {
+                // The two names can differ if a symlink was followed.
                 let file = file.map(|archived_name| (archived_name, file_name.to_owned()));
                 let files = ImageFiles {
                     archive: out.finish()?,

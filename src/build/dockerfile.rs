@@ -4,7 +4,8 @@
 //!
 //! A plan lists the layers and steps of one image. A key is a hash of everything that determines an
 //! image. Whatever BuildKit cannot do is passed to the layer builder, cudabox's default, which
-//! writes layers itself.
+//! writes layers itself. To bootstrap is to create the base image from debs instead of pulling it.
+//! A `blob` is the hash and size of a file.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -75,6 +76,7 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
     };
     if needs_layer_builder {
         tracing::debug!("using the layer builder for the recipe's steps");
+        // `after_packages` leaves out the packages and wheels that `packages_image` already has.
         let plan = &plan.after_packages();
         let outputs = &outputs.after_packages();
         return layers::build(
@@ -188,6 +190,7 @@ async fn build_bootstrapped_base(
     let os = request.plan.os;
     let tag = ImageRef::new_unchecked(format!("cudabox-base:{}-{}", os.codename, key.short()));
     if find_image_with_key(context, &tag, key).await?.is_none() {
+        // BuildKit names its steps like `[installing 2/2] RUN …`. Only the `RUN` gets a title.
         let title = |name: &str| name.contains("] RUN").then(|| bootstrap::title(os));
         let build = docker::BuildKitRequest {
             tag: &tag,
@@ -224,6 +227,7 @@ async fn build_bootstrapped_base(
 struct BuildKitStage {
     rendered: RenderedDockerfile,
     key: CacheKey,
+    /// The hashes of the copied files, to detect a file that changes before it is sent.
     hashes: FileHashes,
 }
 

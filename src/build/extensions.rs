@@ -2,7 +2,7 @@
 //!
 //! An extension is a Python package with CUDA code, such as a PyTorch extension. Its "tools" are
 //! its build requirements, such as setuptools. The lock is the file that records the version and
-//! hash of every package in the image.
+//! hash of every package in the image. A `blob` is the hash and size of a file.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -38,6 +38,7 @@ pub fn cached_wheel(
     let wheel = if extension.spec.needs_compiling() {
         context.store.get_record(key)
     } else {
+        // The extension's source is itself a prebuilt wheel.
         extension.expect_locked().as_source()
     };
     let wheel = wheel.filter(|wheel| context.store.has(&wheel.blob));
@@ -67,6 +68,7 @@ pub async fn fetch_extension(
                 .await?
         }
         ExtensionSource::Index(_) => {
+            // `as_source` describes the sdist as a `Wheel`, so that it is fetched like the tools.
             files_from_index.extend(locked.as_source().map(|sdist| Wheel {
                 index: extension.index.clone(),
                 ..sdist
@@ -74,8 +76,8 @@ pub async fn fetch_extension(
         }
         ExtensionSource::Git { address, .. } => {
             let commit = locked.commit.as_ref().map(SafeName::as_str);
-            let archive = git::archive(context, address, commit).await?.1;
-            if archive != locked.blob {
+            let archive_hash = git::archive(context, address, commit).await?.1;
+            if archive_hash != locked.blob {
                 let message = format!(
                     "the files of {} at its locked commit are not those that were locked",
                     locked.name
@@ -185,6 +187,7 @@ pub async fn compile(
         .await?;
     let mut commands = send_source(context, &container, extension.expect_locked()).await?;
     let subdirectory = extension.spec.subdirectory().unwrap_or_default();
+    // The `true` says that the tools are already installed, which turns off pip's build isolation.
     commands.push(format!(
         "{} --no-index {SOURCE_DIR}/{subdirectory}",
         pip_wheel(extension, true)

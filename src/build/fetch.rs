@@ -2,7 +2,8 @@
 //! on this machine's mirror settings.
 //!
 //! A plan lists the layers and steps of one image. The lock is the file that records the version
-//! and hash of every package in the image. A `Blob` is a file's hash and size.
+//! and hash of every package in the image. A `Blob` is a file's hash and size. A recipe is the
+//! user's YAML description of an image.
 
 use futures::future::try_join_all;
 
@@ -51,6 +52,8 @@ pub(super) async fn filtered_downloads(
 
     for layer in &plan.layers {
         for file in layer.files.iter().filter(|file| is_missing(&file.blob)) {
+            // A file comes either from a path on its publisher's download site, or from a URL in
+            // the recipe.
             let url = match (
                 file.source.zip(file.path.as_ref()),
                 layer.spec.files.as_ref().and_then(LayerFiles::source),
@@ -123,6 +126,7 @@ async fn locate_debs(
     let mut downloads = Vec::new();
     for deb in debs {
         let path = deb.path.as_str();
+        // `repository` is set only for a deb from one of the recipe's own apt sources.
         if let Some(name) = &deb.repository {
             let source = plan
                 .apt_sources
@@ -133,6 +137,7 @@ async fn locate_debs(
                 .ok_or_else(|| Lock::missing_entry_error(&format!("the source of {}", deb.name)))?;
             downloads.push(Download::new(deb.blob, source.url.join(path)));
         } else {
+            // `plan.created` is the date of the lock.
             let snapshots = snapshot_urls(settings, deb.source, plan.created);
             // Mirrors drop old versions, so the distribution's dated snapshots serve as a fallback.
             let archives = snapshots
@@ -157,6 +162,7 @@ pub(super) async fn locate_wheels(
 ) -> Result<Vec<Download>> {
     let requirements = WheelRequirements {
         requirements: wheels.iter().map(|wheel| wheel.requirement()).collect(),
+        // The folder of PyTorch's index, such as `cu126`.
         torch_index: wheels
             .iter()
             .find_map(|wheel| Some(wheel.torch_index.as_ref()?.to_string())),

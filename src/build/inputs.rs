@@ -71,6 +71,7 @@ pub fn key_and_file_hashes(
             ContextContent::Text { text, executable } => {
                 keys.push(CacheKey::new("text", (path, executable, text)))
             }
+            // A local file whose hash is in the lock file need not be read.
             ContextContent::Cached(blob) | ContextContent::Local(_, Some(blob)) => {
                 keys.push(CacheKey::new("file", (path, blob)))
             }
@@ -86,6 +87,7 @@ pub fn key_and_file_hashes(
                             CacheKey::new("copied link", (name, target.as_os_str()))
                         }
                         LocalFileKind::File { mode } => {
+                            // `source` returns the entry's path on this machine.
                             let file = copied.source(entry);
                             let blob = hash_file(&file)?;
                             hashes.insert(file, blob);

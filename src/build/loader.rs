@@ -1,7 +1,8 @@
 //! Loads images from cudabox's cache (`Store`) into Docker, as `docker load` does.
 //!
 //! A layer is identified by its diff id, the hash of its uncompressed tar. The containerd store is
-//! the newer of Docker's two ways of storing images.
+//! the newer of Docker's two ways of storing images. A `Blob` is the hash and size of a file, not
+//! its content.
 
 use std::collections::HashSet;
 
@@ -36,7 +37,8 @@ impl<'a> ImageLoader<'a> {
         let mut images = images?;
         if is_containerd_store {
             // The containerd store keeps pulled and built layers in another form, which the new
-            // image's manifest cannot refer to. Only images that cudabox loaded count.
+            // image's manifest cannot refer to. Only images that cudabox loaded count. Those are
+            // the images whose configuration is cached.
             images.retain(|image| {
                 context
                     .store
@@ -44,6 +46,8 @@ impl<'a> ImageLoader<'a> {
                     .is_some()
             });
             if let Some(base) = base {
+                // This copies the base's layers into the cache, so that they can be sent with the
+                // new image.
                 unverified_contents(context, base).await?;
             }
         }
@@ -89,6 +93,7 @@ impl<'a> ImageLoader<'a> {
                 .filter_map(|id| store.find(*id))
                 .collect();
             let store = store.clone();
+            // Opening a cached file checks its hash.
             run_blocking(move || {
                 blobs
                     .iter()

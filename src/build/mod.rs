@@ -88,11 +88,11 @@ pub async fn build(
     tag: &ImageRef,
     options: &BuildOptions,
 ) -> Result<BuiltImage> {
-    let plans = || plan.images().map(|image| &image.plan);
-    for note in plans().flat_map(ImagePlan::notes) {
+    let image_plans = || plan.images().map(|image| &image.plan);
+    for note in image_plans().flat_map(ImagePlan::notes) {
         context.terminal.emit(note);
     }
-    check_secrets_not_copied(&options.secrets, plans())?;
+    check_secrets_not_copied(&options.secrets, image_plans())?;
     let builder = stages::PlanBuilder {
         context,
         plan,
@@ -193,6 +193,7 @@ impl BuildRequest<'_> {
     async fn record_and_clean_up(&self, image: &DockerImage) -> Result<()> {
         let engine = self.context.engine().await?;
         let unfinished = unfinished_tag(self.tag);
+        // The layer builder's unfinished images have their tag in this label, in place of a key.
         let label = format!("{KEY_LABEL}={unfinished}");
         // Containers are removed before images, because a container keeps its image in use.
         let (unfinished_image, (), ()) = tokio::join!(

@@ -124,6 +124,7 @@ pub fn check_secrets_not_copied<'a>(
 pub fn proxy_passwords() -> Secrets {
     let mut values = Vec::new();
     for (name, url) in proxy_variables(NetworkAccess::Allowed) {
+        // In `http://user:password@proxy:3128`, the login is `user:password`.
         let authority = url.rsplit("://").next().unwrap_or_default();
         let Some((login, _)) = authority
             .rsplit_once('@')
@@ -176,6 +177,7 @@ struct SecretValue {
 
 impl SecretValue {
     fn read(sources: &SecretSources, name: &Ident) -> Result<Self> {
+        // The environment variable that is read if no `--secret` has this name.
         let fallback = secret_variable(name);
         let fix = format!(
             "pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, \
@@ -227,6 +229,7 @@ impl SecretValue {
     }
 }
 
+/// Returns a regex that matches exactly these bytes, such as `\x61\x62` for `ab`.
 fn literal_pattern(bytes: &[u8]) -> Regex {
     let pattern: String = bytes.iter().map(|byte| format!(r"\x{byte:02x}")).collect();
     RegexBuilder::new(&pattern)

@@ -3,7 +3,8 @@
 //!
 //! A stage is a helper image from which files are copied, as in a multi-stage Dockerfile. An
 //! extension is a Python package with CUDA code, which is compiled into a wheel in a separate
-//! compiler image. A plan lists the layers and steps to build.
+//! compiler image. A plan lists the layers and steps to build. A step is one of the user's own
+//! instructions, such as `run` or `copy`.
 
 use std::collections::BTreeMap;
 
@@ -37,6 +38,7 @@ impl PlanBuilder<'_> {
         let mut stages = BuiltStages::new();
         for (name, stage) in &self.plan.stages {
             // `entry` is this image's name among several that one recipe file describes.
+            // `for_matrix_entry` starts each of the stage's messages with the label.
             let output_label = match &self.plan.entry {
                 Some(entry) => format!("{entry} {name}"),
                 None => name.to_string(),
@@ -99,6 +101,7 @@ impl PlanBuilder<'_> {
             else {
                 continue;
             };
+            // `obtain_base` gets any image that the lock file pins, not only a base image.
             let source = match (from, locked) {
                 (CopyOrigin::Stage(name), _) => stages.get(name).cloned(),
                 (CopyOrigin::Image(_), Some(locked)) => {
@@ -106,11 +109,18 @@ impl PlanBuilder<'_> {
                 }
                 (CopyOrigin::Image(_), None) => None,
             };
-            let (name, source) = source.ok_or_else(|| {
+            let (source_tag, source_image) = source.ok_or_else(|| {
                 Lock::missing_entry_error(&format!("`{from}`, which a step copies from"))
             })?;
-            let files = copy_from::read_files(context, from, &source, path).await?;
-            outputs.add_copy(from, path, ImageCopy { image: name, files });
+            let files = copy_from::read_files(context, from, &source_image, path).await?;
+            outputs.add_copy(
+                from,
+                path,
+                ImageCopy {
+                    image: source_tag,
+                    files,
+                },
+            );
         }
         self.build_image(context, &image.plan, &outputs, tag).await
     }
@@ -123,7 +133,8 @@ impl PlanBuilder<'_> {
             platform,
             compiler,
         } = compilation;
-        // A second process waits here for the first, and then finds the wheel in the cache.
+        // `lock_key` takes a file lock. A second process waits here for the first, and then finds
+        // the wheel in the cache.
         let _guard = context.store.lock_key(*key).await?;
         if extensions::cached_wheel(context, extension, *key).is_none() {
             extensions::fetch_extension(context, extension, platform).await?;

@@ -78,7 +78,8 @@ impl Check {
         )
     }
 
-    /// Records the CUDA libraries that are named in a probe's `loaded:` lines.
+    /// Records the CUDA libraries that are named in a probe's `loaded:` lines. `output` is
+    /// everything that the probe printed.
     pub fn with_libraries(mut self, output: &str) -> Self {
         const CUDA_LIBRARIES: [&str; 6] = [
             "libcuda.",

@@ -98,6 +98,7 @@ fn missing_library_failure(output: &str) -> Option<Check> {
     if missing.is_empty() {
         return None;
     }
+    // This matches a line such as `lacks: app needs libcublas.so.12`.
     let cause = if output.contains("needs libcu") {
         Cause::CudaLibraryMissing
     } else {
@@ -109,7 +110,8 @@ fn missing_library_failure(output: &str) -> Option<Check> {
     Some(Check::failed(CHECK_NAME, cause, &summary, fix))
 }
 
-/// Returns the name and capability of the recipe's targets, or else those of the attached GPUs.
+/// Returns the name and compute capability of the recipe's target GPUs, or else those of the
+/// attached GPUs.
 fn target_gpus(runner: &ProbeRunner) -> Vec<(String, Sm)> {
     let from_recipe: Vec<_> = runner
         .recipe

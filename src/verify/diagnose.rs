@@ -62,6 +62,7 @@ pub fn failure(name: &str, execution: &ExecOutput, gpus: &[ContainerGpu]) -> Che
     let summary = summarize(execution.status, &output);
 
     let (cause, fix) = cause_and_fix(&execution.output, gpus);
+    // `with_libraries` records the CUDA libraries in the output's `loaded:` lines.
     let mut check = Check::failed(name, cause, &summary, fix).with_libraries(&execution.output);
     if let Some(finding) = &mut check.finding {
         finding.output = last_lines(&output);
@@ -75,6 +76,7 @@ pub fn failure(name: &str, execution: &ExecOutput, gpus: &[ContainerGpu]) -> Che
 
 /// Says in one line why a command failed.
 fn summarize(status: ExecStatus, output: &str) -> String {
+    // A probe reports its own failure on a line that starts with `error: `.
     let probe_error = labelled_values(output, "error").last();
     let any_error = probe_error.or_else(|| {
         output

@@ -10,7 +10,8 @@ use regex::bytes::Regex;
 
 use crate::model::facts::{CodeArch, Sm};
 
-/// The first 8 bytes of a fat binary. `(?-u)` makes the regex match raw bytes.
+/// The first 8 bytes of a fat binary: the magic number 0xBA55ED50, version 1 and header size 16.
+/// `(?-u)` makes the regex match raw bytes.
 const MAGIC_PATTERN: &str = r"(?-u)\x50\xed\x55\xba\x01\x00\x10\x00";
 const FATBIN_HEADER_BYTES: usize = 16;
 /// The field of a fat binary's header that holds the size of all its entries.
@@ -20,6 +21,7 @@ const ENTRIES_SIZE_FIELD: Range<usize> = 8..16;
 const KIND_FIELD: Range<usize> = 0..2;
 const HEADER_SIZE_FIELD: Range<usize> = 4..8;
 const PAYLOAD_SIZE_FIELD: Range<usize> = 8..16;
+/// The compute capability, such as 86 for 8.6.
 const SM_FIELD: Range<usize> = 28..32;
 const FLAGS_FIELD: Range<usize> = 40..44;
 
@@ -34,8 +36,8 @@ const FAMILY_SPECIFIC: u64 = 1 << 21;
 pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
     let magic = Regex::new(MAGIC_PATTERN).expect("a literal pattern");
     let mut archs = BTreeSet::new();
-    for start in magic.find_iter(file) {
-        let mut entries = entries_of(&file[start.start()..]).unwrap_or_default();
+    for magic_match in magic.find_iter(file) {
+        let mut entries = entries_of(&file[magic_match.start()..]).unwrap_or_default();
         // The magic bytes can occur by chance, so an implausible size or architecture ends the
         // scan.
         while let Some(kind) = read_field(entries, KIND_FIELD)

@@ -1,5 +1,6 @@
 //! Checks that an image's Python frameworks, such as torch and jax, can compute. The test program
-//! is `probes/frameworks.py`, which runs in a container of the image.
+//! is `probes/frameworks.py`, which runs in a container of the image. The inventory lists what was
+//! found in that container.
 
 use std::time::Duration;
 
@@ -43,6 +44,7 @@ pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Che
                 "it cannot be imported without a driver or the toolkit's stub",
             ));
         };
+        // `CUDABOX_STUB` tells the program not to report the stub as a loaded library.
         exec = exec.env("LD_PRELOAD", stub).env("CUDABOX_STUB", stub);
     }
 

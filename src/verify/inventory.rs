@@ -85,6 +85,8 @@ impl Inventory {
     pub async fn collect(sandbox: &Sandbox<'_>) -> Result<Self> {
         let script = format!("exec 2>/dev/null\n{}", include_str!("probes/inventory.sh"));
         let specs = Framework::all().map(Framework::spec);
+        // Each argument is `MODULE:GLOB`. The glob, if any, matches a file that only the
+        // framework's GPU build has.
         let frameworks =
             specs.map(|spec| format!("{}:{}", spec.name, spec.gpu_build_glob.unwrap_or_default()));
 
@@ -141,6 +143,7 @@ impl Inventory {
                         });
                     }
                 }
+                // A library that the dynamic loader finds by name. Its folder is not needed.
                 ["loadable", _, name] => inventory.loader_libraries.push(SharedLibrary {
                     name: name.into(),
                     folder: None,
@@ -151,6 +154,7 @@ impl Inventory {
                 ["tool", name] => inventory.tools.extend(name.parse::<Tool>()),
                 ["python", path] => inventory.python = Some(path.into()),
                 ["framework", name] => inventory.frameworks.extend(name.parse::<Framework>()),
+                // A `/dev/nvidiaN` device.
                 ["node", _] => inventory.device_nodes += 1,
                 ["card", fields] => inventory.gpus.extend(ContainerGpu::parse(fields)),
                 _ => {}
@@ -177,8 +181,8 @@ impl Inventory {
         }
         for mut toolkit in candidates {
             let runtime_version = || {
-                let names = toolkit.libraries.iter().chain(&self.loader_libraries);
-                names
+                let libraries = toolkit.libraries.iter().chain(&self.loader_libraries);
+                libraries
                     .filter_map(|library| {
                         CudaVersion::parse_prefix(library.name.strip_prefix("libcudart.so.")?)
                     })
@@ -189,6 +193,7 @@ impl Inventory {
                 .clone()
                 .or_else(|| version_from_env.clone())
                 .or_else(runtime_version);
+            // `series` keeps only the major and minor version, such as 12.9.
             toolkit.version = version.map(|version| version.series());
             toolkit.is_default = self.toolkits.is_empty();
             if self
@@ -255,7 +260,7 @@ impl Inventory {
 }
 
 impl ContainerGpu {
-    /// Parses one line of nvidia-smi's CSV output.
+    /// Parses one line of nvidia-smi's CSV output, such as `Tesla T4, Default, 550.54.15, 7.5`.
     fn parse(fields: &str) -> Option<Self> {
         let mut fields = fields.split(", ");
         let name = fields.next()?;

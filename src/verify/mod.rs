@@ -68,7 +68,8 @@ impl VerificationReport {
 /// Runs every check that applies to `image`, on a GPU if one can be attached.
 ///
 /// `compiler_image` must return an image that has nvcc. It is called only when a GPU is attached
-/// and a toolkit has no nvcc of its own.
+/// and a toolkit has no nvcc of its own. `method` is the way to attach GPUs to the container, if
+/// the user chose one.
 pub async fn verify(
     context: &Context,
     image: &ImageId,
@@ -151,6 +152,7 @@ async fn run_checks(
 
     // These run one at a time. A debugger or a profiler needs the GPU to itself, and so may the
     // recipe's own checks.
+    // The first item of `probes` belongs to the default toolkit.
     for tool in runner.tools() {
         checks.push(tools::check(runner, tool, probes.first()).await?);
     }

@@ -2,7 +2,8 @@
 //! compiled in a separate compiler image.
 //!
 //! The sandbox is the temporary container in which the checks run. The recipe is the YAML
-//! description that the image was built from.
+//! description that the image was built from. A toolkit is one CUDA installation. An image may have
+//! several, one of which is the default.
 
 use std::collections::BTreeSet;
 
@@ -30,6 +31,8 @@ pub struct ProbeBinaries {
 
 impl ProbeBinaries {
     fn for_toolkit(runner: &ProbeRunner, toolkit: &InstalledToolkit) -> Self {
+        // `check_name` gives `probe` for the default toolkit, and a name like `probe-11.8` for
+        // another.
         let normal = format!("{WORK_DIR}/{}", toolkit.check_name("probe"));
         let needs_debug =
             toolkit.is_default && runner.has_gpu && runner.tools().contains(&Tool::CudaGdb);
@@ -186,7 +189,9 @@ async fn link(
     let name = toolkit.check_name("nvcc");
     let recipe = runner.recipe.as_ref();
 
-    // Each row has a library, its header, and whether the recipe requires it.
+    // Each tuple has a library, its header, and whether the recipe requires it. The recipe's
+    // profile chooses how much of the toolkit is installed, and `has_libraries` means the math
+    // libraries.
     let mut libraries = vec![(
         "cuBLAS",
         "cublas_v2.h",
@@ -235,12 +240,12 @@ async fn link(
         }
     }
 
-    let output = format!("{WORK_DIR}/{}", toolkit.check_name("linked"));
+    let program_path = format!("{WORK_DIR}/{}", toolkit.check_name("linked"));
     let flags = available
         .iter()
         .map(|library| format!("-l{}", library.to_lowercase()));
     let execution = runner
-        .run(command.args(["-o", &output]).args(flags))
+        .run(command.args(["-o", &program_path]).args(flags))
         .await?;
     Ok(if execution.succeeded() {
         Ok(available)

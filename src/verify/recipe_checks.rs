@@ -19,6 +19,7 @@ const LOG_FILTERS: [&str; 5] = ["tee", "tail", "cat", "sort", "wc"];
 
 pub(super) async fn check(runner: &ProbeRunner<'_>, recipe_check: &CustomCheck) -> Result<Check> {
     let attached_gpu_count = runner.gpu_count();
+    // `gpus` is the number of GPUs that the check needs.
     if attached_gpu_count < recipe_check.gpus {
         let available = if attached_gpu_count == 0 {
             "none is attached".into()
@@ -109,7 +110,7 @@ impl CheckCommand {
             .map(|rest| rest.split_whitespace().next())
             .collect();
         let is_filter =
-            |reader: &Option<&str>| reader.is_some_and(|name| LOG_FILTERS.contains(&name));
+            |program: &Option<&str>| program.is_some_and(|name| LOG_FILTERS.contains(&name));
         self.allows_inserted_lines
             && !later_programs.is_empty()
             && later_programs.iter().all(is_filter)
@@ -117,6 +118,7 @@ impl CheckCommand {
 }
 
 fn split_commands(script: &str) -> Vec<CheckCommand> {
+    // Matches the start of a here-document, such as `<<EOF` or `<<-'EOF'`, and captures `EOF`.
     static HERE_DOCUMENT: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"<<-? *['"\\]?([A-Za-z0-9_]+)"#).expect("a literal pattern"));
     let mut commands = Vec::new();
@@ -152,6 +154,7 @@ fn split_commands(script: &str) -> Vec<CheckCommand> {
 
 /// Returns whether a command continues on the next line, after an open quote or an operator.
 fn is_incomplete(text: &str) -> bool {
+    // Splitting fails on an open quote or a trailing backslash.
     let Some(words) = shlex::split(text) else {
         return true;
     };

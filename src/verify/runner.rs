@@ -82,7 +82,8 @@ impl<'a> ProbeRunner<'a> {
         })
     }
 
-    /// Runs a command in the sandbox once a GPU slot is free.
+    /// Runs a command in the sandbox. It first waits for a slot, which is one of the permits that
+    /// limit how many commands run at once.
     pub async fn run(&self, exec: Exec) -> Result<ExecOutput> {
         let _slot = self.gpu_slots.acquire().await;
         let execution = self.sandbox.run(exec).await?;
@@ -96,6 +97,7 @@ impl<'a> ProbeRunner<'a> {
         tracing::debug!(name, succeeded = execution.succeeded(), "ran a probe");
         let check = match labelled_values(&execution.output, "result").last() {
             Some(result) if execution.succeeded() => {
+                // `with_libraries` records the CUDA libraries in the output's `loaded:` lines.
                 Check::passed(name, result).with_libraries(&execution.output)
             }
             _ => self.failure(name, &execution),

@@ -59,7 +59,8 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
 
 /// Encodes an ONNX model that computes `c = a @ b` on 32 by 32 floats.
 ///
-/// The field numbers are those of `onnx.proto`.
+/// The first argument of each `bytes_field` and `integer_field` call is a field number from
+/// `onnx.proto`. The model uses IR version 7 and operator set 13.
 fn matmul_model() -> Vec<u8> {
     const ONNX_FLOAT_TYPE: u8 = 1;
 

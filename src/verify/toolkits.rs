@@ -2,7 +2,9 @@
 //!
 //! A probe is a small test program that runs in a container of the image. The recipe is the YAML
 //! description that the image was built from. An image may have several toolkits, one of which is
-//! the default.
+//! the default. The recipe's profile chooses how much of the toolkit is installed, such as nvcc
+//! (`has_nvcc`) and the math libraries (`has_libraries`). A series is a major.minor version such as
+//! 12.9.
 
 use futures::future::try_join_all;
 
@@ -80,6 +82,7 @@ pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
             })
         };
         if !runner.inventory.toolkits.iter().any(is_match) {
+            // The recipe's first toolkit is the default.
             let name = if position == 0 {
                 "cuda".into()
             } else {
@@ -97,6 +100,7 @@ pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
 }
 
 /// Checks one toolkit. Also returns its compiled probes, which the tools' checks reuse.
+/// `precompiled` is the result of compiling them in another image, for a toolkit without nvcc.
 pub async fn check(
     runner: &ProbeRunner<'_>,
     toolkit: &InstalledToolkit,
@@ -215,6 +219,7 @@ async fn run_probe(
         .probe(&name, runner.with_library_dir(folder, exec))
         .await?;
     if probe == ToolkitProbe::DeviceQuery && check.status == CheckStatus::Passed {
+        // The listing of the GPUs is everything before the `result:` line.
         check.listing = execution
             .output
             .split_once("\nresult: ")
@@ -276,7 +281,8 @@ async fn check_loading(
         .run(runner.with_library_dir(library.folder.as_deref(), exec))
         .await?;
 
-    // The loader only warns if it cannot preload a library, so the exit status is not enough.
+    // The loader only warns if it cannot preload a library, so the exit status is not enough. The
+    // stem of `libcublas.so.12` is `libcublas.so`.
     let stem = library
         .name
         .split_inclusive(".so")
@@ -287,6 +293,7 @@ async fn check_loading(
     if !execution.succeeded() || !is_loaded {
         return Ok(runner.failure(name, &execution));
     }
+    // `with_libraries` records the CUDA libraries in the output's `loaded:` lines.
     Ok(
         Check::not_tested(name, format!("{reason}; {} loads", library.name))
             .with_libraries(&execution.output),

@@ -116,6 +116,7 @@ fn cuda_gdb_test(binaries: &ProbeBinaries) -> ToolTest {
         ]);
     ToolTest {
         command,
+        // The probe launches its kernel with 256 threads in each block.
         expected_output: &["threads in the block: 256"],
         summary: "stopped at a breakpoint in a kernel built with -g -G",
     }
@@ -127,6 +128,7 @@ fn sanitizer_test(binaries: &ProbeBinaries) -> ToolTest {
             &shell!("commands.sh", run_sanitizer).text(),
             &[&binaries.normal],
         ),
+        // The script runs a correct kernel, and then one that writes out of bounds.
         expected_output: &["ERROR SUMMARY: 0 errors", "Invalid __global__ write"],
         summary: "passed a correct kernel, and found a write past the end of an array",
     }
@@ -162,6 +164,7 @@ fn nsys_test(binaries: &ProbeBinaries) -> ToolTest {
             &binaries.normal,
             "hello",
         ]),
+        // The probe prints `result: `, and `Instances` is a column of nsys's table of kernels.
         expected_output: &["result: ", "Instances", PROBE_KERNEL_NAME],
         summary: "traced a kernel",
     }
@@ -179,7 +182,7 @@ fn nvprof_test(binaries: &ProbeBinaries) -> ToolTest {
 /// Returns a `not-tested` result if the host denied access to the performance counters. Such a
 /// failure says nothing about the image.
 fn not_tested_if_host_denied(name: &str, execution: &ExecOutput) -> Option<Check> {
-    // Each row has the text in the output, its explanation and the fix.
+    // Each tuple has the text in the output, its explanation and the fix.
     const DENIALS: [(&str, &str, &str); 2] = [
         (
             "ERR_NVGPUCTRPERM",

@@ -97,6 +97,7 @@ pub fn json(
     created: Timestamp,
     layers: &[TitledLayer],
 ) -> Vec<u8> {
+    // The base's `ONBUILD` triggers and its Windows-only `ArgsEscaped` flag are not inherited.
     let mut image_config = json!(ImageConfig {
         on_build: None,
         args_escaped: None,

@@ -3,7 +3,8 @@
 //!
 //! A package layer, or payload, contains files that were unpacked from debs or wheels without dpkg
 //! or pip. It is made without knowing the image that it will be put on, so that images can share
-//! it. `below` is always the file listing of that image.
+//! it. `below` is always the file listing of that image. A deb's `other_paths` are its files and
+//! links that are not in its layer.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Read};
@@ -72,7 +73,8 @@ pub fn conflicting_debs(debs: &[Arc<UnpackOutput>], below: &FileTree) -> Vec<usi
     })
 }
 
-/// The paths for which dpkg has a diversion or a stat override.
+/// The paths for which dpkg has a diversion or a stat override. They have no leading `/`, like the
+/// paths in a layer.
 pub struct DpkgOverrides(HashSet<String>);
 
 impl DpkgOverrides {
@@ -80,6 +82,7 @@ impl DpkgOverrides {
         let read = |output: &mut dyn Read| io::read_to_string(output).map_err(container_read_error);
         let command = shell!("packages.sh", print_dpkg_overrides).text();
         let text = container.pipe(Vec::new(), &command, read).await?;
+        // A path starts at the first `/` of its line, as in `root crontab 2755 /usr/bin/crontab`.
         Ok(Self(
             text.lines()
                 .filter_map(|line| Some(line.split_once('/')?.1.to_owned()))
@@ -105,6 +108,7 @@ pub fn exclude_unpacked_files(script: &mut TaskScript, debs: &[Arc<UnpackOutput>
         .into_iter()
         .chain(exclude_rules)
         .collect();
+    // The configuration is sent as the input file `orders`, and is then copied into place.
     script.inputs.push(ContextInput {
         path: "orders".into(),
         content: ContextContent::Text {
@@ -144,6 +148,7 @@ pub fn restore_folder_access(
                 restore_access,
                 owner = original.owner,
                 group = original.group,
+                // With five digits, chmod also clears a folder's setuid and setgid bits.
                 mode = format!("{:05o}", original.mode),
                 folder = shell_quote(&format!("/{folder}")),
             );
@@ -174,7 +179,8 @@ pub fn wheels_fit(wheels: &[Arc<UnpackOutput>], below: &FileTree) -> bool {
     !payloads(wheels).any(|payload| hides_non_folder(payload, below))
 }
 
-/// Returns a script that compiles the wheels' modules. Like pip, it skips any that fail.
+/// Returns a script that compiles the wheels' Python modules to bytecode. Like pip, it skips any
+/// that fail.
 pub fn compile_script(wheels: &[Arc<UnpackOutput>], site_packages: &str) -> TaskScript {
     let modules = payloads(wheels)
         .flat_map(|payload| &payload.files)

@@ -4,7 +4,8 @@
 //! dpkg installs the stripped deb with `path-exclude` rules for those files. It still records them,
 //! runs every script and trigger in its usual order, and finds the files already in place.
 //!
-//! The layer depends only on the deb, so images can share it. `Store` is cudabox's cache on disk.
+//! The layer depends only on the deb, so images can share it. `Store` is cudabox's cache on disk. A
+//! `Blob` is the hash and size of a file, not its content.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, BufRead, BufWriter, Read, Seek, Write};
@@ -136,6 +137,7 @@ impl DebSplitter {
         let mut data = data.into_inner()?;
         let size = data.stream_position()?;
         data.rewind()?;
+        // A deb is an `ar` archive of three members. The first has the format's version, 2.0.
         let mut ar = ar::Builder::new(stripped);
         ar.append(&ar::Header::new("debian-binary".into(), 4), &b"2.0\n"[..])?;
         ar.append(
@@ -226,6 +228,7 @@ impl DebSplitter {
     fn belongs_in_layer(&self, entry: &TarEntry, path: &str) -> bool {
         let is_large = match entry.kind() {
             EntryType::Regular => entry.size() >= LARGE_FILE_BYTES,
+            // A hard link goes into the layer if its target did.
             EntryType::Link => self.files.iter().any(|file| file.as_bytes() == entry.link),
             _ => false,
         };
@@ -246,7 +249,8 @@ impl DebSplitter {
             && (path.starts_with("usr/") || path.starts_with("opt/"))
             && !is_often_excluded()
             && !self.conffiles.contains(path)
-            // The path becomes a glob pattern on one line of dpkg's configuration.
+            // The path becomes a glob pattern on one line of dpkg's configuration. It must
+            // therefore be short enough for that line, and have no wildcards or spaces.
             && path.len() < 900
             && path.chars().all(|c| c.is_ascii_alphanumeric() || "/+-._~@:".contains(c))
             && has_root_owned_parents()

@@ -90,11 +90,12 @@ impl MergedTree {
             self.remove_descendants(&removed);
             self.entries.insert(removed, MergedEntry::Removed);
         } else if entry.kind().is_dir() {
-            let earlier = self
+            let replaced = self
                 .entries
                 .insert(path.clone(), MergedEntry::Present(layer, entry.into()));
-            // If this path was deleted or was a file in between, its old contents must stay hidden.
-            let replaces_non_folder = match earlier {
+            // If one of the merged layers deleted this path or made it a file, the contents that
+            // lower layers have there must stay hidden.
+            let replaces_non_folder = match replaced {
                 Some(MergedEntry::Present(_, earlier)) => !earlier.kind().is_dir(),
                 Some(MergedEntry::Removed) => true,
                 None => false,
@@ -134,6 +135,7 @@ fn write_merged(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Res
         };
         entry.header.set_mtime(entry.modified);
         entry.path = path.clone();
+        // `offset` is the position of the entry's data in its layer, so it identifies that data.
         let first_path = paths_by_data
             .entry((layer, entry.offset))
             .or_insert_with(|| path.clone());

@@ -8,7 +8,8 @@
 //! A plan lists the layers and steps of one image. A step is one of the user's own instructions,
 //! such as `run` or `copy`. A task is one unit of a build, such as installing a group of packages,
 //! whose layers are cached together. The stack is the layers built so far. The lock is the file
-//! that pins the image's packages, and has a date. A key is a hash of inputs.
+//! that pins the image's packages, and has a date. A key is a hash of inputs. A `blob` is the hash
+//! and size of a file.
 
 mod config;
 mod conflicts;
@@ -107,6 +108,7 @@ pub(super) async fn build(
     )?;
     let mut unpacker = start_downloads(request, remaining_tasks, base.as_ref()).await?;
     let downloads_in_progress = unpacker.downloads_in_progress.clone();
+    // Each task gets a `docker load` that sends its packages' layers as soon as they are unpacked.
     let pending_loads: Vec<_> = remaining_tasks
         .iter()
         .map(|task| {
@@ -198,6 +200,7 @@ async fn image_key(
             bases,
             task::variables(plan),
             &plan.labels,
+            // Settings such as the user and the entrypoint.
             &plan.image,
         ),
     ))
@@ -246,6 +249,7 @@ async fn assign_time_windows(
         _ => EPOCH,
     };
 
+    // Only the tasks that are steps have an `origin`, which says where their files come from.
     let mtime_counts: Vec<_> = tasks
         .iter()
         .flat_map(|task| &task.origin)

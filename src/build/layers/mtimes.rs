@@ -6,7 +6,9 @@
 //! visible mtime is the one that a `run` step sees. It keeps the files in the order in which they
 //! were written, which tools such as make rely on.
 //!
-//! Both lie in the step's time window, a range of seconds that no other step uses.
+//! Both lie in the step's time window, a range of seconds that no other step uses. `window.time` is
+//! the middle of that range, and `window.radius` is how far the range extends to each side.
+//! `window.base_time` is the mtime of the base image's newest file.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -125,6 +127,7 @@ impl MtimeOverrides {
                     .bytes(),
                 );
                 for path in paths {
+                    // Inside single quotes, the shell needs `'\''` for each `'`.
                     let escaped =
                         Vec::from_iter(path.split(|byte| *byte == b'\'')).join(&br"'\''"[..]);
                     script.extend([b" '/", &escaped[..], b"'"].concat());
@@ -188,6 +191,7 @@ impl MtimeOverrides {
         match origin {
             FileOrigin::Copy(_) => {
                 for (path, file) in &files {
+                    // Each copied file was sent with an mtime that encodes its position.
                     let position = inputs::position_from_mtime(file.modified);
                     visible.insert(
                         *path,
@@ -292,6 +296,7 @@ fn newest_file_offsets(mut files: Vec<RegularFile>) -> HashMap<Duration, Duratio
             break;
         }
     }
+    // The 1 is the number of seconds that the offsets may span.
     ordered_offsets(times, 1)
 }
 

@@ -6,7 +6,8 @@
 //! A task is one unit of a build, such as installing a group of packages, whose layers are cached
 //! together. The stack is the layers built so far. A stripped deb is a copy of a deb in which the
 //! large files are empty, because they are in a layer of their own. `below` is the file listing of
-//! the image before the task.
+//! the image before the task. A package's `payload` is the layer of its unpacked files. A `Blob` is
+//! the hash and size of a file, not its content.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
@@ -74,6 +75,7 @@ impl TaskRunner<'_, '_> {
 
     /// Runs the task's install script on top of the layers of the debs' large files.
     pub(super) async fn install_packages(&mut self, mut debs: Vec<DebInput>) -> Result<TaskOutput> {
+        // `split` is set for a deb whose large files get a layer of their own.
         let has_large_debs = debs.iter().any(|deb| deb.split.is_some());
         let below = if has_large_debs {
             self.take_file_tree().await?
@@ -196,6 +198,7 @@ impl TaskRunner<'_, '_> {
         let checksums = self.hash_image_files(sizes_and_paths).await?;
         let checksums: HashSet<_> = checksums.lines().collect();
 
+        // `sha256sum` prints the hash, two spaces and the path.
         let find_duplicate = |(path, blob): (String, Blob)| {
             let is_identical =
                 |candidate: &String| checksums.contains(&*format!("{}  {candidate}", blob.sha256));
@@ -235,6 +238,7 @@ impl TaskRunner<'_, '_> {
             .into_iter()
             .map(|input| self.unpacker.start(input))
             .collect();
+        // The next load continues the `docker load` that is already sending these packages.
         self.stack.loader.pending_load = self.pending_load.take();
 
         let mut unpacked = Vec::new();

@@ -4,6 +4,7 @@
 //! together. A step is one of the user's own instructions, such as `run` or `copy`. The stack is
 //! the layers built so far. The recipe is the user's YAML description of the image. A `volume` is
 //! the folder in the container that receives a script's input files, and is left out of the layers.
+//! A `Blob` is the hash and size of a file, not its content.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -48,6 +49,7 @@ impl<'a> TaskRunner<'a, '_> {
             script,
             ..
         } = self.task;
+        // A `Files` task only writes cudabox's own small files, and gets no status line.
         if !matches!(kind, TaskKind::Files(_)) {
             self.request
                 .context
@@ -230,6 +232,7 @@ impl<'a> TaskRunner<'a, '_> {
         network: NetworkAccess,
     ) -> Result<Snapshotter<'a>> {
         let image = self.stack.load_unfinished(extra_layers).await?;
+        // Only a `run` step sees mtimes that differ from those in the layers.
         let mtimes = self.task.is_run().then_some(&self.stack.mtimes);
         Snapshotter::start(self.request.context, image, volume, script, network, mtimes).await
     }
@@ -303,6 +306,7 @@ impl<'a> TaskRunner<'a, '_> {
         snapshotter: Snapshotter<'a>,
         split: LayerSplit,
     ) -> Result<TaskOutput> {
+        // Only a step has an origin and a time window, which together decide its files' mtimes.
         let timing = match (&self.task.origin, self.task.window) {
             (Some(origin), Some(window)) => Some(StepTiming {
                 mtimes: &self.stack.mtimes,

@@ -71,7 +71,7 @@ pub enum LayerSplit {
 
 impl<'a> Snapshotter<'a> {
     /// Starts a container, sends the script's inputs to `volume`, and lists the files. If `mtimes`
-    /// is given, it is applied to the files first.
+    /// is given, the files in it are first touched to have those mtimes.
     pub async fn start(
         context: &'a Context,
         image: ImageId,
@@ -241,7 +241,7 @@ fn archive_command() -> String {
 }
 
 /// Copies a container's archive into a layer with reproducible mtimes, and appends a whiteout for
-/// each removed path.
+/// each removed path. A whiteout is a `.wh.NAME` entry, which deletes `NAME` from the layers below.
 fn archive_to_layer(
     archive: &mut dyn Read,
     layer: &mut dyn Write,
@@ -274,7 +274,9 @@ fn archive_to_layer(
 /// The parts of a file that a layer stores and that a listing does not show.
 #[derive(Clone, PartialEq)]
 struct FileFingerprint {
+    /// The hash and size of the file's content.
     bytes: Blob,
+    /// The extended attributes.
     attributes: Vec<(String, Vec<u8>)>,
     /// The major and minor numbers of a device file.
     device: [Option<u32>; 2],

@@ -3,7 +3,8 @@
 //!
 //! A task is one unit of a build, such as installing a group of packages, whose layers are cached
 //! together. A step is one of the user's own instructions, such as `run` or `copy`. A plan lists
-//! the layers and steps of one image. A diff id is the hash of an uncompressed layer.
+//! the layers and steps of one image. A diff id is the hash of an uncompressed layer. A `Blob` is
+//! the hash and size of a file, not its content.
 
 use std::collections::HashMap;
 
@@ -123,6 +124,7 @@ impl<'a> LayerStack<'a> {
     fn key(&self, task: &Task) -> CacheKey {
         let folder = self.image_config.working_dir.as_deref().unwrap_or_default();
         let environment = config::environment(&self.image_config, &[]);
+        // `window` is the range of mtimes that a step's files may have.
         let mtimes = (task.window, task.is_run().then(|| self.mtimes.key()));
         CacheKey::new(
             "layers of a task",
@@ -161,6 +163,7 @@ impl<'a> LayerStack<'a> {
                 .iter()
                 .map(|layer| (*layer, task.title.clone())),
         );
+        // Only a step has an origin and a time window, which together decide its files' mtimes.
         if let Some((origin, window)) = task.origin.as_ref().zip(task.window) {
             self.mtimes.apply(&output.mtime_changes, origin, window);
         }

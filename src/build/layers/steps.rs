@@ -49,8 +49,10 @@ pub fn translate(
         PlannedStep::Account(user, workdir) => {
             (steps::create_account(user, workdir.as_deref()), Vec::new())
         }
+        // Commands that cudabox adds because one of the user's steps needs them.
         PlannedStep::Implied { commands, .. } => (commands.clone(), Vec::new()),
         PlannedStep::Copy { from, to } => {
+            // Each entry is a path and a kind. A copy of one file has only that file's entry.
             let single_file = (!from.is_folder).then(|| from.entries[0].0.display().to_string());
             let commands = copy_commands(&source, single_file.as_deref(), to);
             (
@@ -76,6 +78,7 @@ pub fn translate(
             executable,
         } => {
             let name = SafeName::sanitize(&from.file_name());
+            // `blob` is the download's hash and size, which the lock file records.
             let blob = blob.expect("a build has a lock");
             let commands = steps::place_download(&format!("{STEP_MOUNT}/{name}"), to, *executable);
             (
@@ -130,7 +133,8 @@ fn copy_from_commands(source: &str, files: &ImageFiles, to: &Destination) -> Vec
 /// `source/file` is copied, either into the folder `to` or to the path `to`.
 fn copy_commands(source: &str, file: Option<&str>, to: &Destination) -> Vec<String> {
     let set_destination = shell!("steps.sh", set_destination, path = shell_quote(&to.path));
-    // `set_destination` sets the shell variable `to`. A single file needs only its parent folder.
+    // `set_destination` sets the shell variable `to`. A single file needs only its parent folder,
+    // which is `${to%/*}/`.
     let folder = if file.is_some() { "${to%/*}/" } else { "$to" };
     let create_folder = match to.owner.as_ref().map(steps::chown_argument) {
         None => shell!("steps.sh", create_folder, folder = folder),

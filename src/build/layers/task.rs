@@ -4,7 +4,8 @@
 //!
 //! A recipe is the user's YAML description of an image. A step is one of the user's own
 //! instructions, such as `run` or `copy`. An asset is a small file that cudabox itself writes into
-//! the image. To bootstrap is to create the base image from debs.
+//! the image. To bootstrap is to create the base image from debs. A `Blob` is the hash and size of
+//! a file, not its content.
 
 use std::cmp::Reverse;
 
@@ -77,6 +78,7 @@ pub struct TaskScript {
     pub commands: Vec<String>,
     pub variables: EnvAssignments,
     pub inputs: Vec<ContextInput>,
+    /// The hashes of the copied files, to detect a file that changes before it is sent.
     pub hashes: FileHashes,
 }
 
@@ -258,6 +260,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
             script,
         });
     }
+    // The records are the files that describe the image, such as its recipe and its lock file.
     specs.push(files(LAST_LAYER_TITLE, outputs.records(plan)));
     specs
 }
@@ -265,6 +268,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
 /// Returns the minimum size of a package that gets its own layer. It is [`LARGE_PACKAGE_BYTES`], or
 /// more if the image would otherwise exceed the [`LAYER_BUDGET`].
 fn large_package_threshold(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
+    // This layer installs the wheels of extensions, which are Python packages with CUDA code.
     let extensions = outputs.extensions_layer();
     let layers: Vec<_> = plan.layers.iter().chain(&extensions).collect();
     let debs = layers
@@ -300,6 +304,7 @@ fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInp
     };
     let mut inputs: Vec<_> = debs
         .iter()
+        // An `Installer` deb is inside a `.deb` file that the recipe supplies.
         .filter(|deb| deb.source != Origin::Installer)
         .map(input)
         .collect();

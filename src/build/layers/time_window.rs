@@ -15,8 +15,8 @@ use serde::Serialize;
 /// A file of at least this size keeps its stored mtime if possible, because changing an mtime makes
 /// Docker copy the whole file.
 const LARGE_FILE_BYTES: u64 = 16 << 20;
-/// A window may always have this [`TimeWindow::radius`], even if the base image is so new that
-/// there is no room before `lock_time`.
+/// The lowest value of the limit on [`TimeWindow::radius`]. It applies if the base image is so new
+/// that there is little or no room before `lock_time`.
 const MIN_RADIUS_LIMIT: u64 = 4;
 /// The smallest difference between two mtimes. Python reads an mtime as a float, which is exact to
 /// this precision.
@@ -40,6 +40,7 @@ pub struct TimeWindow {
 /// from the future.
 pub fn time_windows(base_time: u64, lock_time: u64, counts: &[usize]) -> Vec<TimeWindow> {
     let multi_mtime_steps = counts.iter().filter(|count| **count > 1).count().max(1) as u64;
+    // A window is two radii wide, so with 4 the windows fill about half of the available time.
     let available_radius = lock_time.saturating_sub(base_time) / (4 * multi_mtime_steps);
     // Radii are powers of two, so that one more file or a later lock rarely moves later steps.
     let max_radius: u64 = 1 << available_radius.max(MIN_RADIUS_LIMIT).ilog2();

@@ -100,6 +100,7 @@ impl FileTree {
 
     /// Reads what [`Self::list_command`] prints.
     pub fn read(listing: impl BufRead) -> io::Result<Self> {
+        // Each file has three NUL-terminated fields.
         let mut fields = listing.split(0);
         let mut tree = BTreeMap::new();
         while let (Some(metadata), Some(link), Some(path)) =
@@ -107,7 +108,7 @@ impl FileTree {
         {
             let node = TreeNode::read(&metadata?, &link?)
                 .ok_or_else(|| io::Error::other("the output of `find` has an unexpected format"))?;
-            // A tar cannot hold a socket.
+            // `s` is `find`'s letter for a socket, which a tar cannot hold.
             if !matches!(node.kind, TreeNodeKind::Other(b's', _)) {
                 tree.insert(path?, node);
             }

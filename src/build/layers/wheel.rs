@@ -93,12 +93,12 @@ impl WheelGroup {
             let record = Zip::new(file)
                 .map_err(io::Error::from)
                 .and_then(|mut zip| read_record(&mut zip));
-            for (path, row) in record
+            for (path, hash_and_size) in record
                 .ok_or_log("read a wheel's RECORD")
                 .unwrap_or_default()
             {
                 if DuplicateLibraries::library_name(&path).is_some()
-                    && let Some(blob) = row.blob()
+                    && let Some(blob) = hash_and_size.blob()
                 {
                     libraries.push((path, blob));
                 }
@@ -169,7 +169,8 @@ impl WheelGroup {
         }
     }
 
-    /// Returns every file that installing one wheel creates, by its path in the image.
+    /// Returns every file that installing one wheel creates, by its path in the image. `wheel` is
+    /// the wheel's position in the group.
     fn entries(&self, wheel: usize, zip: &mut Zip) -> io::Result<BTreeMap<String, WheelEntry>> {
         let site_packages = self.site_packages();
         let dist_info = dist_info_folder(zip)?;
@@ -283,6 +284,7 @@ fn copy_zip_entry(
     is_script: bool,
     layer: &mut dyn Write,
 ) -> io::Result<()> {
+    // `0o170_000` masks the file type (`S_IFMT`), and `0o100_000` is a regular file (`S_IFREG`).
     let is_regular = |mode: u32| mode & 0o170_000 == 0o100_000;
     let executable = file
         .unix_mode()
@@ -359,7 +361,8 @@ fn read_record(zip: &mut Zip) -> io::Result<BTreeMap<String, RecordRow>> {
         .collect())
 }
 
-/// Returns the RECORD of an installed wheel, whose paths are relative to `site_packages`.
+/// Returns the RECORD of an installed wheel, whose paths are relative to `site_packages`. A path
+/// that is not in `rows` is listed without a hash and size.
 fn record_text<'a>(
     paths: impl Iterator<Item = &'a String>,
     rows: &HashMap<String, &RecordRow>,
