@@ -2,7 +2,8 @@
 //! interpreters.
 //!
 //! To lock a file is to record its name, size and SHA-256. A redist is a set of NVIDIA's
-//! redistributable archives, listed in a JSON manifest for each release.
+//! redistributable archives, listed in a JSON manifest for each release. A blob is the size and
+//! SHA-256 of a file, not its content.
 
 use std::path::{Path, PathBuf};
 
@@ -80,6 +81,7 @@ impl Locker<'_> {
         spec: &LayerSpec,
         requested: &PythonVersion,
     ) -> Option<(PythonVersion, String)> {
+        // The lock's `stack` has the chosen versions of CUDA, cuDNN and Python.
         let version = self
             .previous?
             .stack
@@ -134,6 +136,7 @@ impl Locker<'_> {
     /// Returns true if the recipe contained this URL when the previous lock was made.
     fn was_in_previous_recipe(&self, address: &RedactedUrl) -> bool {
         let url = address.to_string();
+        // `asked` has the recipe's values from the time of locking.
         self.previous.is_some_and(|lock| {
             lock.asked
                 .values()

@@ -88,6 +88,8 @@ impl<'left> Locker<'left> {
             .as_ref()
             .map_or(&recipe.os.python_default, |python| &python.version);
         let platform = recipe.platform(python);
+        // Extensions are Python packages that the recipe takes from git, a URL or a source archive.
+        // `sdists` are the source archives of the packages that have no suitable wheel.
         let mut source_packages = self.fetch_extensions(&platform).await?;
         let environment = self.lock_environment(&stack, &platform).await?;
         source_packages.extend(environment.sdists);
@@ -120,6 +122,7 @@ impl<'left> Locker<'left> {
         lock.extensions = self
             .lock_extensions(source_packages, &environment.wheels, &platform)
             .await?;
+        // Record the choices that a later cudabox might make differently, such as the GPU archs.
         lock.record_decisions(recipe, &stack);
         Ok(lock)
     }
@@ -140,11 +143,11 @@ impl<'left> Locker<'left> {
         Ok((sources, stack))
     }
 
-    /// Locks the files and wheels of one layer. `environment` is the virtual environment's wheels.
+    /// Locks the files and wheels of one layer. `venv_wheels` are those of the virtual environment.
     async fn lock_layer(
         &self,
         spec: &LayerSpec,
-        environment: &[Wheel],
+        venv_wheels: &[Wheel],
         platform: &Platform,
     ) -> Result<(LockedFiles, Vec<Wheel>)> {
         if matches!(spec.files, Some(LayerFiles::Installer(_))) {
@@ -152,7 +155,7 @@ impl<'left> Locker<'left> {
             return Ok((LockedFiles::default(), Vec::new()));
         }
         if spec.name == VENV_LAYER {
-            return Ok((LockedFiles::default(), environment.to_vec()));
+            return Ok((LockedFiles::default(), venv_wheels.to_vec()));
         }
         tokio::try_join!(
             self.lock_files(spec),
@@ -162,6 +165,7 @@ impl<'left> Locker<'left> {
 }
 
 fn locked_stack(stack: &Stack, base: Option<BaseStack>) -> LockedStack {
+    // A `shared` cuDNN is the Python packages' wheel, which then serves the whole image.
     let cudnn_from_wheel = stack
         .cudnn
         .as_ref()

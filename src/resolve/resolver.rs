@@ -35,11 +35,12 @@ pub async fn lock(
 
     for (name, stage) in recipe.stage_recipes() {
         let previous_stage = previous.and_then(|previous| previous.stages.get(name));
-        let preferred =
+        let stage_preferred =
             stages::preferred_versions(&lock, &stage, if update { None } else { previous_stage });
-        let stage_lock = resolve_with_cuda_fallback(resolver, &stage, Some(&preferred), update)
-            .await
-            .map_err(|error| error_in_stage(name, error))?;
+        let stage_lock =
+            resolve_with_cuda_fallback(resolver, &stage, Some(&stage_preferred), update)
+                .await
+                .map_err(|error| error_in_stage(name, error))?;
         lock.stages.insert(
             name.clone(),
             stage_lock.keeping_date_if_unchanged(previous_stage),
@@ -51,6 +52,8 @@ pub async fn lock(
     // Record that the recipe's `env` has been checked. A stage runs without a GPU, so only the
     // final image needs that check.
     lock.stack.env_judged = true;
+    // Implicit sdists are source archives of packages that have no suitable wheel. An older cudabox
+    // would leave them out, so the lock gets a format number that it refuses.
     if lock
         .with_stages()
         .any(|stage| stage.implicit_sdists().next().is_some())
@@ -68,6 +71,7 @@ pub async fn resolve_stage(
     update: bool,
 ) -> Result<Lock, AttemptError> {
     let inputs = lock_inputs(recipe);
+    // `asked` has the recipe's values from the time of locking.
     let has_same_os_and_arch = |lock: &&Lock| {
         ["os", "arch"]
             .iter()
@@ -89,8 +93,14 @@ pub async fn resolve_stage(
     let previous_base = previous.and_then(|lock| lock.base.as_ref());
     let (base_stack, existing) =
         inspect_base_stack(resolver.context, recipe, previous_base, update).await?;
-    let previous = previous.map(|lock| drop_wheels_in_base(lock, &existing));
+    let previous_without_base_wheels = previous.map(|lock| drop_wheels_in_base(lock, &existing));
     let recipe = base_stack.apply_to(recipe);
-    let locker = Locker::new(resolver, &recipe, previous.as_deref(), update, existing);
+    let locker = Locker::new(
+        resolver,
+        &recipe,
+        previous_without_base_wheels.as_deref(),
+        update,
+        existing,
+    );
     locker.lock_image(inputs, Some(base_stack)).await
 }

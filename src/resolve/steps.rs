@@ -2,7 +2,8 @@
 //! from.
 //!
 //! A step is a custom build instruction in the recipe, like a line of a Dockerfile. Locking records
-//! a hash for each input, so that later builds get the same bytes.
+//! a hash for each input, so that later builds get the same bytes. A blob is the size and SHA-256
+//! of a file, not its content.
 
 use std::collections::BTreeMap;
 

@@ -27,6 +27,7 @@ pub struct Catalog {
     arch: Arch,
     text: String,
     packages: Vec<CatalogLine>,
+    /// The lines for virtual names. Each has the virtual name and a package that provides it.
     provided: Vec<CatalogLine>,
 }
 

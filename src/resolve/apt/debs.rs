@@ -26,11 +26,11 @@ impl Locker<'_> {
     ) -> Result<Vec<Deb>> {
         let recipe = self.recipe;
         let index = &sources.index;
-        let previous = self.previous.iter().flat_map(|lock| &lock.debs);
+        let previous_debs = self.previous.iter().flat_map(|lock| &lock.debs);
         let mut problem = AptProblem {
             requested: Vec::new(),
             pinned: toolkit_pins(index, stack),
-            preferred: previous
+            preferred: previous_debs
                 .map(|deb| (deb.name.to_string(), deb.version.clone()))
                 .collect(),
         };
@@ -124,9 +124,11 @@ fn layer_requirements(
     }
 
     if let Some(library) = &spec.library {
-        let previous = problem.preferred.get(&library.names[0]);
-        let (relations, version) = choose_library(recipe, sources, spec, library, previous)?;
-        // The library's other packages, such as its headers, must have the same version.
+        // The first of `names` is the package with the runtime library.
+        let previous_version = problem.preferred.get(&library.names[0]);
+        let (relations, version) =
+            choose_library(recipe, sources, spec, library, previous_version)?;
+        // Siblings are TensorRT's other packages, which must all have the same version.
         for name in index.names().filter(|name| library.is_sibling(name)) {
             if index
                 .nvidia_versions(name)
@@ -185,6 +187,7 @@ fn choose_library(
     library: &AptLibrary,
     previous: Option<&DebVersion>,
 ) -> Result<(Vec<Relation>, DebVersion)> {
+    // The first of `names` is the package with the runtime library.
     let name = &library.names[0];
     let installer = sources.installers.get(&spec.name).map(Vec::as_slice);
     // If CUDA comes from the base image, a suitable library in that image is kept too.
@@ -241,6 +244,7 @@ fn library_not_found_error(
         library.names[0]
     );
 
+    // List the versions on offer, or all packages of an installer that lacks the library.
     let contents: Vec<_> = match installer {
         Some(packages) if available.is_empty() => {
             packages.iter().map(ToString::to_string).collect()

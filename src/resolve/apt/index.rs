@@ -1,6 +1,7 @@
 //! Looks up debs by name, among all repositories and the packages that the base image has.
 //!
-//! A catalog is the package list of one apt index, in a form that is quick to search.
+//! A catalog is the package list of one apt index, in a form that is quick to search. A relation is
+//! a package name with an optional version bound, such as `libc6 (>= 2.34)`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +22,7 @@ pub struct PackageIndex {
 impl PackageIndex {
     pub fn add_catalogs(&mut self, catalogs: impl IntoIterator<Item = Catalog>) {
         self.catalogs.extend(catalogs);
+        // Clear the lookup table, so that its next use rebuilds it with the new catalogs.
         self.by_name.take();
     }
 

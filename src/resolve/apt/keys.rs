@@ -67,7 +67,8 @@ impl Repositories<'_> {
                 &format!("main/binary-{}/", self.arch),
             )
             .await?;
-        let Some((path, blob)) = catalog
+        // Look up the keyring package in the index. `path` is relative to the mirror's root.
+        let Some((path, size_and_hash)) = catalog
             .versions(name)
             .next()
             .and_then(|package| package.file)
@@ -77,7 +78,10 @@ impl Repositories<'_> {
         let deb = self
             .context
             .store
-            .read(&Download::new(blob, self.mirrors.root(origin).join(&path)))
+            .read(&Download::new(
+                size_and_hash,
+                self.mirrors.root(origin).join(&path),
+            ))
             .await?;
         let bytes = extract_archive_keyrings(&deb).map_err(|error| {
             untrusted_index_error(folder, format!("its {name} is unreadable: {error}"))

@@ -2,7 +2,7 @@
 //!
 //! A solution is the full set of debs that the solver chose, and a layer is a layer of the Docker
 //! image. An installer is a `.deb` file that the recipe specifies, usually one from NVIDIA with a
-//! whole repository inside.
+//! whole repository inside. A blob is the size and SHA-256 of a file, not its content.
 
 use std::collections::HashSet;
 
@@ -141,6 +141,7 @@ fn lock_entry(sources: &DebSources, package: &DebPackage, layer: &str) -> Result
         let message = format!("the index gives an invalid path for {package}: {why}");
         Error::external(Cause::UntrustedIndex, message, "use another mirror")
     })?;
+    // `Origin::Recipe` means one of the recipe's `apt-sources`. The lock records which one.
     let repository = if package.origin == Origin::Recipe {
         sources.repositories.get(blob).cloned()
     } else {

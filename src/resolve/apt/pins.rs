@@ -151,6 +151,7 @@ pub fn best_library_version<'a>(
     available
         .filter(|package| library.admits(&package.version))
         .max_by_key(|package| {
+            // `library.cuda` is the toolkit's version.
             let is_for_newer_cuda = AptLibrary::built_for(&package.version)
                 .is_some_and(|package_cuda| library.cuda.series() < package_cuda);
             (

@@ -42,11 +42,11 @@ impl Repositories<'_> {
             keys.extend(self.distro_keys(&folder, &in_release).await?);
         }
 
-        let updates =
+        let update_reads =
             [updates, security].map(|(origin, suite)| self.read_update_suite(origin, suite, &keys));
         let (main, updates) = tokio::try_join!(
             self.read_suite(origin, &folder, &in_release, &keys),
-            try_join_all(updates)
+            try_join_all(update_reads)
         )?;
         Ok(main
             .into_iter()
@@ -97,6 +97,7 @@ impl Repositories<'_> {
                 .await?,
             &keys,
         )?;
+        // The subfolder is empty because NVIDIA's only index is next to its `InRelease` file.
         self.read_index(Origin::Nvidia, folder, &release, "").await
     }
 
@@ -154,19 +155,19 @@ impl Repositories<'_> {
         let release = self
             .verify_release(&folder, &in_release, &keys)
             .map_err(with_fix)?;
-        if let Some(index) = subfolders
+        if let Some(subfolder) = subfolders
             .iter()
-            .find(|index| release.packages(index).is_none())
+            .find(|subfolder| release.packages(subfolder).is_none())
         {
-            return Err(refuse(format!("{folder} has no {index}Packages")));
+            return Err(refuse(format!("{folder} has no {subfolder}Packages")));
         }
         let catalogs = subfolders
             .iter()
-            .map(|index| self.read_index(Origin::Recipe, &folder, &release, index));
+            .map(|subfolder| self.read_index(Origin::Recipe, &folder, &release, subfolder));
         Ok((key, try_join_all(catalogs).await?))
     }
 
-    /// Reads every component of a suite. `signed` is the suite's `InRelease` file.
+    /// Reads every component of a suite. `in_release` is the suite's `InRelease` file.
     async fn read_suite(
         &self,
         origin: Origin,
@@ -192,7 +193,7 @@ impl Repositories<'_> {
         try_join_all(
             subfolders
                 .iter()
-                .map(|index| self.read_index(origin, folder, &release, index)),
+                .map(|subfolder| self.read_index(origin, folder, &release, subfolder)),
         )
         .await
     }
@@ -235,14 +236,14 @@ impl Repositories<'_> {
         subfolder: &str,
     ) -> Result<Catalog> {
         let arch = self.arch;
-        let Some((name, blob)) = release.packages(subfolder) else {
+        let Some((name, size_and_hash)) = release.packages(subfolder) else {
             return Ok(Catalog::of(&[], origin, arch));
         };
-        let cache_path = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
+        let cache_path = Catalog::path(&self.context.settings.cache, &size_and_hash.sha256, arch);
         let path = cache_path.clone();
         let cached = run_blocking(move || Catalog::open(&path, origin, arch)).await;
         debug!(
-            key = %blob.sha256,
+            key = %size_and_hash.sha256,
             hit = cached.is_some(),
             "looked for the catalog of {name} in the cache"
         );
@@ -253,10 +254,10 @@ impl Repositories<'_> {
         let read = async |path: &str| {
             self.context
                 .store
-                .read(&Download::new(blob, folder.join(path)))
+                .read(&Download::new(size_and_hash, folder.join(path)))
                 .await
         };
-        let path_by_hash = format!("{subfolder}by-hash/SHA256/{}", blob.sha256);
+        let path_by_hash = format!("{subfolder}by-hash/SHA256/{}", size_and_hash.sha256);
         let bytes = match read(if release.serves_by_hash {
             &path_by_hash
         } else {

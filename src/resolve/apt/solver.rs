@@ -5,7 +5,8 @@
 //! NVIDIA driver is ever chosen.
 //!
 //! A relation is a package name with an optional version bound, such as `libc6 (>= 2.34)`. A
-//! solvable is resolvo's term for one version of a package.
+//! solvable is resolvo's term for one version of a package. A solvable's `record` is its position
+//! in [`PackageIndex::versions`], where the best comes first.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -198,6 +199,7 @@ impl<'a> AptProvider<'a, '_> {
             .iter()
             .map(|group| self.requirement(group))
             .collect();
+        // resolvo's `constrains` limit the versions of other packages without requiring them.
         let mut constrains = Vec::new();
         for relation in package.conflicts()? {
             // A package may conflict with a virtual name that it also provides. That conflict

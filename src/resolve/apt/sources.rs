@@ -2,7 +2,8 @@
 //!
 //! An installer is a `.deb` file that the recipe specifies, usually one from NVIDIA with a whole
 //! repository inside. A catalog is the package list of one apt index, in a form that is quick to
-//! search. The stack is the chosen versions of CUDA, cuDNN, Python and the frameworks.
+//! search. The stack is the chosen versions of CUDA, cuDNN, Python and the frameworks. A blob is
+//! the size and SHA-256 of a file, not its content.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -189,6 +190,7 @@ impl Locker<'_> {
                 )
             }
             InstallMethod::LocalDeb => {
+                // Find the layer that installs this toolkit.
                 let spec = specs
                     .iter()
                     .find(|spec| spec.provides == Some(Component::Toolkit(position)));

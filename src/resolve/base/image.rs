@@ -62,6 +62,7 @@ pub fn locked_image(
             .ok_or_log("add the digest to the image's name"),
         _ => None,
     };
+    // An empty user and user 0 both mean root, which the lock does not record.
     let user = config
         .user
         .as_deref()
@@ -241,7 +242,7 @@ impl LockedBase {
         let has_same_config = name.digest().is_some()
             || self
                 .config
-                .is_none_or(|config| config == hash_config(&image.config));
+                .is_none_or(|locked_hash| locked_hash == hash_config(&image.config));
         image.layers == self.layers && has_same_config
     }
 }
@@ -252,6 +253,7 @@ async fn find_locked(
     base: &LockedBase,
 ) -> Result<Option<(ImageRef, DockerImage)>> {
     let engine = context.engine().await?;
+    // A bundle is an archive for building offline.
     let images_from_bundle = context.bundled_images.iter().cloned();
     for name in images_from_bundle
         .chain(base.digest_reference())
@@ -312,7 +314,7 @@ pub async fn base_configuration(
     base: &LockedBase,
     arch: Arch,
 ) -> Result<Sha256> {
-    if let Some(config) = base.config
+    if let Some(config_hash) = base.config
         && (base.digest_reference().is_some()
             || context
                 .engine()
@@ -321,7 +323,7 @@ pub async fn base_configuration(
                 .await?
                 .is_none())
     {
-        return Ok(config);
+        return Ok(config_hash);
     }
     Ok(hash_config(
         &obtain_base(context, base, arch).await?.1.config,

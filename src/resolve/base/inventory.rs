@@ -77,6 +77,8 @@ impl BaseInventory {
             .packages()
             .iter()
             .any(|package| package.name.as_ref() == "pip");
+        // `venv` means that /opt/venv exists. `added` lists the packages from outside /usr/lib,
+        // other than pip, setuptools and wheel.
         let is_in_use = self.has("venv") || self.has("added");
         if has_pip && is_in_use {
             self.python()

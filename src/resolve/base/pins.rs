@@ -2,7 +2,8 @@
 //! built on it, unless the new recipe asks for something else.
 //!
 //! A pin is one such line, for example `numpy<2`. An extension is a Python package that the recipe
-//! takes from git, from a URL or from an sdist (a source archive).
+//! takes from git, from a URL or from an sdist (a source archive). A framework is a package such as
+//! torch.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement, VersionOrUrl};
@@ -26,6 +27,7 @@ pub fn inherit_pins(
     let Some(span) = recipe.span_of("base") else {
         return;
     };
+    // At this point `provided` has the Python packages that are kept from the base image.
     let packages = &existing.inputs.provided;
     // `is_requirement` is true for requirements, and false for constraints and overrides.
     let retain_applicable = |lines: &mut Vec<String>, is_requirement: bool| {

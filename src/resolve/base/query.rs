@@ -50,9 +50,12 @@ impl BaseQuery {
         let mut defaults = BaseDefaults::default();
         let base_lock = read_embedded_lock(context, &self.image, image).await?;
         if let Some(lock) = &base_lock {
+            // `asked` has the recipe's values from the time of locking.
             let recipe_value = |key: &str| lock.asked.get(key)?.first().cloned();
             defaults.os = recipe_value("os");
+            // The profile says how much of the CUDA toolkit is installed, such as `runtime`.
             defaults.profile = recipe_value("profile");
+            // The lock's `stack` has the chosen versions. Its first CUDA is the default toolkit.
             defaults.cuda = lock.stack.cuda.first().cloned();
         }
         if self.needs_python || base_lock.is_some_and(|lock| lock.stack.python.is_some()) {

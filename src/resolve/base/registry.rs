@@ -79,10 +79,12 @@ pub async fn lock_in_registry(
         }
     }
 
+    // `diff_ids` are the hashes of the uncompressed layers.
     let layers = serde_json::from_value(config["rootfs"]["diff_ids"].clone())
         .map_err(|error| read_error(error.to_string()))?;
     let image_config: Option<ImageConfig> = serde_json::from_value(config["config"].clone())
         .map_err(|error| read_error(error.to_string()))?;
+    // `list_digest` is the digest of the multi-platform index, if the image has one.
     let digest = list_digest.unwrap_or(digest);
     Ok((
         locked_image(

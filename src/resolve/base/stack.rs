@@ -120,6 +120,7 @@ fn match_recipe(
         let versions = inventory
             .values("cudnn")
             .filter_map(CudnnVersion::parse_prefix);
+        // Of several cuDNN versions in the image, prefer one that the recipe allows.
         let actual = versions.max_by_key(|version| requested.version.matches(version));
         let fix = "install it with `from: nvidia` under `cudnn`";
         stack.cudnn = Some(match_version(
@@ -202,12 +203,14 @@ fn match_cuda(
     let folder_series = inventory
         .cuda_series("home")
         .filter(|folder_series| locked.is_some_and(|locked| folder_series.is_prefix_of(locked)));
+    // The labels: `home` is the version in the name of the toolkit's folder, `runtime` that of the
+    // CUDA runtime in the folder, and `torch-cuda` the CUDA that torch was built for.
     let series = nvcc_series
         .or(inventory.cuda_series("runtime"))
         .or(folder_series)
         .or(inventory.cuda_series("torch-cuda"));
 
-    // Only the lock and the variable CUDA_VERSION give the patch version.
+    // Only the lock and the variable CUDA_VERSION (label `stated`) give the patch version.
     let mut full_versions = locked.cloned().into_iter().chain(
         inventory
             .values("stated")
@@ -222,6 +225,7 @@ fn match_cuda(
         "install it with `from: nvidia`",
     )?;
 
+    // The profile says how much of the toolkit the recipe needs, such as `runtime` or `devel`.
     if recipe.cuda.profile.has_nvcc() && !has_nvcc {
         let actual = format!("no nvcc, which `profile: {}` needs", recipe.cuda.profile);
         let fix = "set `profile: runtime` under `cuda`, or start from a `devel` image";
@@ -252,6 +256,8 @@ fn match_frameworks(
             .iter()
             .find(|package| Framework::of_wheel(package.name.as_ref()) == Some(*framework));
 
+        // A `variant` is a particular CUDA build, such as `cu126`. A recipe that asks for one keeps
+        // the base's package only with `from: base`.
         match package.map(|package| &package.version) {
             Some(_) if !is_cuda_build && requested.from_base => {
                 return Err(unmet("a torch that was built without CUDA".into()));

@@ -47,6 +47,7 @@ impl Locker<'_> {
             let message = format!(
                 "cuDNN {version} is the wheel {name} of the Python packages, and is installed once"
             );
+            // `wanted` is the version that the recipe asks for, and `from` is the install method.
             let fix = format!(
                 "for a separate copy, set `cudnn: {{version: {}, from: {}}}`",
                 cudnn.wanted, cudnn.from
@@ -62,16 +63,16 @@ impl Locker<'_> {
     /// separate copy rather than a shared wheel.
     fn keep_previous_cudnn(&self, stack: &mut Stack) -> bool {
         let cuda_major = stack.toolkit().version.major();
-        if let Some(previous) = self.previous.map(|lock| &lock.stack)
-            && previous
+        if let Some(previous_stack) = self.previous.map(|lock| &lock.stack)
+            && previous_stack
                 .cuda
                 .first()
                 .is_some_and(|cuda| cuda.major() == cuda_major)
-            && let (Some(cudnn), Some(previous_version)) = (&mut stack.cudnn, &previous.cudnn)
+            && let (Some(cudnn), Some(previous_version)) = (&mut stack.cudnn, &previous_stack.cudnn)
             && cudnn.admits(previous_version)
         {
             cudnn.version = previous_version.clone();
-            return !previous.cudnn_shared;
+            return !previous_stack.cudnn_shared;
         }
         false
     }

@@ -39,9 +39,9 @@ impl From<AttemptError> for Error {
     fn from(error: AttemptError) -> Self {
         match error {
             AttemptError::NeedsOlderCuda { major, message } => {
-                let set = vec![format!("cuda.version={major}")];
+                let set_arguments = vec![format!("cuda.version={major}")];
                 Finding {
-                    suggested_overrides: set,
+                    suggested_overrides: set_arguments,
                     ..Finding::error(Cause::HeldBack, message)
                 }
                 .into()
@@ -64,6 +64,7 @@ pub async fn resolve_with_cuda_fallback(
         && let Some(pinned_recipe) = with_cuda_major(recipe, *major)
     {
         terminal.emit(Finding::note(Cause::HeldBack, message.clone()));
+        // `asked` must record the user's recipe, not the pinned copy, or the lock would be stale.
         Lock {
             asked: lock_inputs(recipe),
             ..resolve_stage(resolver, &pinned_recipe, previous, update).await?
@@ -80,6 +81,7 @@ pub async fn resolve_with_cuda_fallback(
     for missing in find_missing_cuda(recipe, &lock) {
         let message = missing.message(&lock);
         let fix = format!("set `cuda: {}`", missing.major);
+        // `--as-is` turns compatibility errors into warnings.
         if missing.is_known_to_fail && !recipe.as_is {
             return Err(Error::refused(Cause::CudaLibraryMissing, message, fix)
                 .with_span(recipe.span_of("cuda")));
@@ -142,11 +144,12 @@ impl MissingCuda<'_> {
 }
 
 fn find_missing_cuda<'a>(recipe: &Recipe, lock: &'a Lock) -> Vec<MissingCuda<'a>> {
-    let environment = || lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER);
+    let venv_wheels = || lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER);
     let mut missing = Vec::new();
-    for wheel in environment() {
+    for wheel in venv_wheels() {
         let name = wheel.name.as_ref();
-        let loaded_major = CudaDependent::of(name, &wheel.version).map(|row| row.cuda);
+        // `CudaDependent` lists the packages that load CUDA's libraries without installing them.
+        let loaded_major = CudaDependent::of(name, &wheel.version).map(|dependent| dependent.cuda);
         // A package's name can show its CUDA version, as in `cupy-cuda12x`. The `check` module has
         // already examined the names in the recipe. Wheels that bundle CUDA need no toolkit.
         let should_ignore_name =
@@ -168,7 +171,7 @@ fn find_missing_cuda<'a>(recipe: &Recipe, lock: &'a Lock) -> Vec<MissingCuda<'a>
             continue;
         }
         // A cuBLAS wheel shows that this CUDA version's libraries are installed as wheels.
-        let has_cublas = environment().any(|other| {
+        let has_cublas = venv_wheels().any(|other| {
             other.name.as_ref().starts_with("nvidia-cublas")
                 && other.version.release()[0] == u64::from(major)
         });
@@ -223,6 +226,7 @@ async fn relock_with_older_cuda(
         .context
         .terminal
         .emit(Finding::note(Cause::HeldBack, message));
+    // `asked` must record the user's recipe, not the pinned copy, or the lock would be stale.
     Ok(Some(Lock {
         asked: lock_inputs(recipe),
         ..relocked

@@ -1,7 +1,8 @@
 //! Keeps each CUDA toolkit at its previously locked release for as long as possible.
 //!
 //! A release is a full CUDA version, such as 12.9.1. A recipe may list several toolkits. The stack
-//! is the chosen versions of CUDA, cuDNN, Python and the frameworks.
+//! is the chosen versions of CUDA, cuDNN, Python and the frameworks. A verdict is a stack together
+//! with the findings of the compatibility checks.
 
 use crate::check::{self, AvailableToolkits, Verdict};
 use crate::model::version::CudaVersion;
@@ -14,8 +15,8 @@ impl Locker<'_> {
     /// A toolkit keeps its previous release while the recipe allows it and its source still has it.
     pub fn choose_stack(&self, available: &AvailableToolkits) -> Verdict {
         let verdict_ignoring_lock = check::check_among(self.recipe, available);
-        let previous = self.previous.map_or(&[][..], |lock| &lock.stack.cuda);
-        if previous.is_empty() || !verdict_ignoring_lock.is_possible() {
+        let locked_releases = self.previous.map_or(&[][..], |lock| &lock.stack.cuda);
+        if locked_releases.is_empty() || !verdict_ignoring_lock.is_possible() {
             return verdict_ignoring_lock;
         }
 
@@ -23,7 +24,7 @@ impl Locker<'_> {
         for (position, requested) in self.recipe.cuda.toolkits.iter().enumerate() {
             let releases = available.get(position).cloned().flatten();
             candidates.push(
-                match previous_release(previous, position, requested, releases.as_deref()) {
+                match previous_release(locked_releases, position, requested, releases.as_deref()) {
                     Some(release) => Some(vec![release.clone()]),
                     None => releases,
                 },

@@ -4,7 +4,9 @@
 //! without a network.
 //!
 //! An sdist is a Python source archive. Its build backend is the tool that builds it, such as
-//! setuptools (PEP 517).
+//! setuptools (PEP 517). A blob is the size and SHA-256 of a file, not its content. An sdist is
+//! described by the types `Extension` (how to build it) and `LockedExtension` (its entry in the
+//! lock).
 
 use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
@@ -180,6 +182,7 @@ impl Locker<'_> {
         tag: &ImageRef,
     ) -> Result<DockerImage> {
         let mut recipe = self.recipe.python_only(&platform.python);
+        // The toolchains above `Python` are `Gcc` and `Nvcc`, which both need a C compiler.
         if toolchain > Toolchain::Python {
             recipe.add_compiler_packages();
         }

@@ -84,6 +84,7 @@ impl Locker<'_> {
             metadata,
         } = source;
         let declared_tools = declared_build_tools(extension, metadata)?;
+        // `needs`, the toolchain that builds the source, is set only for an implicit sdist.
         let is_implicit = locked.needs.is_some();
         if is_implicit {
             // The recipe does not say how to build this sdist. If it links against a framework, it
@@ -135,6 +136,7 @@ impl Locker<'_> {
         locked.tools = self
             .resolve_build_tools(&locked.name, tools, provided.to_vec(), platform)
             .await?;
+        // `against` lists the build requirements that the image's own packages meet, such as torch.
         locked.against = requirements_in_image
             .into_iter()
             .filter(|name| locked.tools.iter().all(|tool| tool.name != *name))

@@ -54,6 +54,7 @@ impl Locker<'_> {
         };
         let previous_wheels = self.previous_wheels(VENV_LAYER);
         let previous_sdists = self.previous.iter().flat_map(|lock| lock.implicit_sdists());
+        // `existing` has the packages that come from the base image or from the recipe's sources.
         let mut inputs = self.existing.inputs.clone();
         inputs.overrides.extend(requested.overrides.iter().cloned());
         inputs.prefer(
@@ -238,6 +239,7 @@ fn has_own_index(requested: &WheelRequirements, release: &PackageRelease) -> boo
         || (requested.torch_index.is_some() && TORCH_FAMILY.contains(&release.name.as_ref()))
 }
 
+/// Returns true if `requested` lists the package without a marker such as `; os_name == "nt"`.
 fn is_direct_requirement(requested: &WheelRequirements, release: &PackageRelease) -> bool {
     requested
         .requirements
@@ -267,7 +269,7 @@ fn check_single_cuda_major(wheels: &[Wheel]) -> Result<()> {
     Ok(())
 }
 
-/// Returns `cublas` for the wheel `nvidia-cublas-cu12`.
+/// Returns `cublas` for the wheel `nvidia-cublas-cu12`. `-cu1` matches `-cu11` to `-cu13` alike.
 fn nvidia_library_name(wheel: &Wheel) -> Option<&str> {
     let (library, _) = wheel
         .name

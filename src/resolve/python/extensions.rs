@@ -2,7 +2,8 @@
 //!
 //! An extension is a Python package that the recipe takes from git, from a URL or from an sdist (a
 //! source archive). An implicit sdist is a source archive that the resolver chose because a package
-//! has no suitable wheel. A build backend is the tool that builds a package, such as setuptools.
+//! has no suitable wheel. A build backend is the tool that builds a package, such as setuptools. A
+//! blob is the size and SHA-256 of a file, not its content.
 
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
@@ -57,6 +58,7 @@ impl Locker<'_> {
             }
             self.existing.requirements.push(requirement);
             let requires = metadata.requires.clone().unwrap_or_default();
+            // `true` pins the package, so that the resolver allows no other version.
             self.existing.add(
                 ProvidedPackage {
                     name: name.clone(),
@@ -103,13 +105,15 @@ impl Locker<'_> {
         metadata: &mut PackageMetadata,
         platform: &Platform,
     ) -> Result<()> {
-        let mut output = Vec::new();
+        let mut backend_output = Vec::new();
         if extension.uses_build_isolation && locked.commit.is_none() {
             match self
                 .ask_backend(extension, locked, metadata, platform)
                 .await
             {
-                Err(error) if error.has_cause(Cause::StepFailed) => output = error.finding.output,
+                Err(error) if error.has_cause(Cause::StepFailed) => {
+                    backend_output = error.finding.output
+                }
                 result => return result,
             }
         }
@@ -120,7 +124,7 @@ impl Locker<'_> {
         let warning =
             Finding::warning(Cause::NotLocked, message).with_fix("name those packages under `pip`");
         self.context.terminal.emit(Finding {
-            output,
+            output: backend_output,
             ..warning.with_span(extension.span.clone())
         });
         Ok(())
@@ -137,6 +141,7 @@ impl Locker<'_> {
     fn previous_with_same_source(&self, extension: &Extension) -> Option<&LockedExtension> {
         // Each line in the lock is the extension's source, optionally followed by build options.
         let prefix = format!("{extension} ");
+        // `asked` has the recipe's values from the time of locking.
         let lines = self.previous?.asked.get("extensions")?;
         let is_unchanged = lines
             .iter()
@@ -195,10 +200,10 @@ impl Locker<'_> {
         address: &RedactedUrl,
         reference: Option<&str>,
     ) -> Result<LockedExtension> {
-        let previous = self.previous_with_same_source(extension);
-        let previous =
-            previous.and_then(|locked| Some((locked.commit.as_ref()?.to_string(), locked.blob)));
-        let (commit, blob) = match previous {
+        let previous_entry = self.previous_with_same_source(extension);
+        let previous_archive = previous_entry
+            .and_then(|locked| Some((locked.commit.as_ref()?.to_string(), locked.blob)));
+        let (commit, blob) = match previous_archive {
             Some((commit, blob)) if self.context.store.is_intact(&blob).await => {
                 debug!("the cache has commit {commit} of {address}");
                 (commit, blob)
@@ -221,6 +226,7 @@ impl Locker<'_> {
         platform: &Platform,
     ) -> Result<LockedExtension> {
         let file_name = address.file_name();
+        // `rank` is `None` for a wheel that cannot be installed on the platform.
         if platform.rank(&file_name).is_none() {
             let message = format!("{file_name} is not for {platform}");
             return Err(Error::refused(

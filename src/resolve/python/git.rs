@@ -14,8 +14,8 @@ use crate::host::Context;
 use crate::host::store::run_blocking;
 use crate::model::{Blob, Cause, Error, IoContext, LogError, RedactedUrl, Result};
 
-/// The modification time of every file. It is not zero, because a wheel cannot hold dates before
-/// 1980.
+/// The modification time of every file. It is in September 2001, and not zero, because a wheel
+/// cannot hold dates before 1980.
 const MTIME: u64 = 1_000_000_000;
 
 /// Fetches `reference` into the cache, and returns the commit's hash and the archive's size and

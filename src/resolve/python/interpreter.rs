@@ -13,6 +13,7 @@ use crate::model::{Cause, Error, RedactedUrl, Result};
 /// One entry in the output of `uv python list`.
 #[derive(Deserialize)]
 struct StandaloneBuild {
+    /// The build's full name, such as `cpython-3.12.8-linux-x86_64-gnu`.
     key: String,
     version: String,
     url: Option<String>,
@@ -23,6 +24,7 @@ impl StandaloneBuild {
     fn version_and_path(self) -> Option<(PythonVersion, String)> {
         Some((
             self.version.parse().ok()?,
+            // The path is the URL's last two segments: the release's folder and the archive's name.
             self.url?.parse::<RedactedUrl>().ok()?.last_segments(2),
         ))
     }

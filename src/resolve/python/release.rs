@@ -35,6 +35,7 @@ pub struct PackageRelease {
 impl PackageRelease {
     /// Returns the wheel that pip would choose, or else the sdist.
     pub fn best_file(&self, platform: &Platform) -> Result<&Distribution> {
+        // `rank` is higher for a more specific wheel, and `None` for one that cannot be installed.
         let ranked = self
             .files
             .iter()

@@ -45,6 +45,7 @@ struct ExplicitIndex {
     projects: Vec<String>,
 }
 
+/// The inputs to one run of uv. `wheels.from_source` lists the packages to take as sdists.
 struct CompileRequest<'a> {
     wheels: &'a WheelRequirements,
     platform: &'a Platform,
@@ -218,6 +219,7 @@ impl Uv<'_> {
                     .all(|package| package.name.as_ref() != name)
         };
         let mut indexes = Vec::new();
+        // `variant` is a folder of PyTorch's index, such as `cu126`.
         if let Some(variant) = &wheels.torch_index {
             let projects = TORCH_FAMILY
                 .into_iter()
@@ -299,9 +301,11 @@ impl Uv<'_> {
 
 /// Returns the sdist that uv tried to build, if that is why it failed.
 fn parse_blocked_build(stderr: &str) -> Option<CompileOutcome> {
+    // Captures the name and the version in a message such as "Failed to build `foo==1.2`".
     static SDIST: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("a literal pattern")
     });
+    // The Python that uv is given prints `BUILD_BLOCKED` and exits when uv starts a build.
     if !stderr.contains(BUILD_BLOCKED) {
         return None;
     }

@@ -6,7 +6,7 @@
 //! An sdist is a Python source archive, and uv is the Python package manager that resolves the
 //! requirements. An implicit sdist is a source archive that the resolver chose because a package
 //! has no suitable wheel. An extension is a package that the recipe explicitly takes from source or
-//! from a URL.
+//! from a URL. A blob is the size and SHA-256 of a file, not its content.
 
 use std::collections::BTreeMap;
 
@@ -165,6 +165,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
             });
         }
         let locked = LockedExtension {
+            // Setting `needs`, the toolchain for the build, marks the entry as an implicit sdist.
             needs: Some(metadata.toolchain),
             ..locked
         };

@@ -35,6 +35,7 @@ impl Locker<'_> {
         let Some(torch) = self.recipe.frameworks.get(&Framework::Torch) else {
             return Ok(());
         };
+        // A `variant` is a CUDA build, such as `cu126`. A pin fixes at least the minor version.
         let is_torch_fixed_by_recipe =
             torch.from_base || torch.variant.is_some() || torch.version.iter().any(check::is_pin);
         let has_unrelated_error = limited
@@ -53,7 +54,7 @@ impl Locker<'_> {
         };
         let Some(build) = unlimited
             .release("torch")
-            .and_then(|torch| default_build(&torch.version))
+            .and_then(|release| default_build(&release.version))
         else {
             return Ok(());
         };
@@ -119,6 +120,7 @@ impl Locker<'_> {
         let torch = resolution
             .release("torch")
             .filter(|torch| !self.existing.inputs.provides(torch));
+        // `release_of` drops suffixes: `2.9.1+cu126` becomes `2.9.1`.
         let Some(version) = torch.map(|torch| release_of(&torch.version)) else {
             return Ok(resolution);
         };
@@ -260,7 +262,9 @@ impl Locker<'_> {
 
 fn is_tied_to_torch(name: &PackageName) -> bool {
     TORCH_FAMILY.contains(&name.as_ref())
-        || TorchCompanion::all().iter().any(|row| row.project == *name)
+        || TorchCompanion::all()
+            .iter()
+            .any(|companion| companion.project == *name)
 }
 
 /// Returns the build of this torch version that the default index serves.

@@ -3,7 +3,7 @@
 //!
 //! A companion is a package that is compiled against particular torch versions, listed in the
 //! `TorchCompanion` table. The stack is the chosen versions of CUDA, cuDNN, Python and the
-//! frameworks.
+//! frameworks. A series is a `major.minor` version, such as 2.19.
 
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
@@ -45,10 +45,12 @@ fn torch_version_conflict(
     companion: &PackageRelease,
     torch: &PackageRelease,
 ) -> Option<UndeclaredConflict> {
+    // `release_of` drops suffixes: `2.9.1+cu126` becomes `2.9.1`.
     let torch_version = release_of(&torch.version);
-    let table_row =
-        TorchCompanion::of(&companion.name, &companion.version).filter(|table_row| {
-            !table_row.declares_its_torch() && !table_row.torch.contains(&torch_version)
+    // An entry's `torch` is the range of torch versions that the companion was compiled against.
+    let companion_entry =
+        TorchCompanion::of(&companion.name, &companion.version).filter(|companion_entry| {
+            !companion_entry.declares_its_torch() && !companion_entry.torch.contains(&torch_version)
         })?;
     let compatible = TorchCompanion::newest_for(
         &companion.name,
@@ -59,14 +61,14 @@ fn torch_version_conflict(
     Some(UndeclaredConflict {
         message: format!(
             "{} {} was built for torch{}, not {}",
-            companion.name, companion.version, table_row.torch, torch.version
+            companion.name, companion.version, companion_entry.torch, torch.version
         ),
         packages: vec![companion.clone(), torch.clone()],
         constraints: companion_constraint
             .into_iter()
             .chain([requirement_with_versions(
                 &torch.name,
-                table_row.torch.clone(),
+                companion_entry.torch.clone(),
             )])
             .collect(),
         error_cause: Some(Cause::FrameworkConflict),
@@ -115,6 +117,7 @@ fn triton_conflict(releases: &[PackageRelease]) -> Option<UndeclaredConflict> {
     let build = builds
         .iter()
         .find(|build| build.series() == series_of(&tensorflow.version))?;
+    // `crashing_triton` is the first triton series that crashes beside this TensorFlow.
     let first_crashing = build
         .crashing_triton
         .as_ref()
@@ -151,6 +154,7 @@ pub fn use_torch_index_for_torchcodec(
 ) -> bool {
     let torchcodec = find_release(releases, "torchcodec")
         .filter(|release| release.version >= Version::new([0, 11]));
+    // `torch_index` is a folder of PyTorch's index, such as `cu126`.
     let index_name = requested
         .torch_index
         .as_ref()

@@ -111,6 +111,7 @@ impl<'a> Uv<'a> {
                 return Err(error.with_output(&String::from_utf8_lossy(&output.stderr)));
             };
             // Python runs the `import` lines of a .pth file at start-up.
+            // `sys.flags.isolated` is set by `-I`. Without it, the hook prints to stderr and exits.
             let hook = format!(
                 "import os, sys; sys.flags.isolated or \
                  (os.write(2, b'{BUILD_BLOCKED}'), os._exit(1))\n"

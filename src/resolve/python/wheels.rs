@@ -2,7 +2,8 @@
 //!
 //! uv is the Python package manager that resolves the requirements. A layer is one layer of the
 //! Docker image. A provided package is in the image without being downloaded as a wheel: it comes
-//! from the base image or is built from source.
+//! from the base image or is built from source. A blob is the size and SHA-256 of a file, not its
+//! content.
 
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -96,6 +97,7 @@ impl Locker<'_> {
 
             let index = requested.indexes.get(&file.name).cloned();
             let uses_torch_index = index.is_none() && TORCH_FAMILY.contains(&file.name.as_ref());
+            // `torch_index` is a folder of PyTorch's index, such as `cu126`.
             let torch_index = if uses_torch_index {
                 requested.torch_index.as_deref().map(SafeName::sanitize)
             } else {

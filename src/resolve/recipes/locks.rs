@@ -64,10 +64,10 @@ impl RecipeLocks {
             None
         };
         let main_lock_hash = Sha256::of(main_lock_bytes.unwrap_or_default());
-        let recipe = recipe.canonicalize().io_context("find", recipe)?;
+        let absolute_recipe = recipe.canonicalize().io_context("find", recipe)?;
         let name = Sha256::of(format!(
             "{}\0{main_lock_hash}\0{}",
-            recipe.display(),
+            absolute_recipe.display(),
             overrides.join("\0")
         ));
         Self::read(
@@ -154,6 +154,7 @@ impl RecipeLocks {
         store: &Store,
         matrix_entry: Option<&MatrixEntry>,
     ) -> Result<Vec<String>> {
+        // `all_names` has every entry of the matrix, including those that `--only` left out.
         let is_obsolete =
             |name: &String| matrix_entry.is_some_and(|entry| !entry.all_names.contains(name));
         let has_unsaved_locks = {

@@ -149,6 +149,7 @@ fn recorded_base_defaults<'a>(
 ) -> Option<&'a BaseDefaults> {
     let (image, _) = unevaluated.base_image_and_arch()?;
     let lock = lock.filter(|lock| lock.base.as_ref().is_some_and(|base| base.is_for(&image)))?;
+    // `answers` has the base image's values for the keys that the recipe leaves out.
     lock.stack.base.as_ref()?.answers.as_ref()
 }
 
@@ -180,6 +181,7 @@ fn read_if_up_to_date(unevaluated: &UnevaluatedRecipe, lock: &Lock) -> Option<Re
             .ok()
     };
 
+    // The lock stores the `ProjectReader` as a number. `None` or 1 means the first rules.
     let used_current_reader = lock.stack.project_reader.is_some_and(|version| version > 1);
     let mut recipe = read_with(if used_current_reader {
         ProjectReader::Current
@@ -199,5 +201,7 @@ fn read_if_up_to_date(unevaluated: &UnevaluatedRecipe, lock: &Lock) -> Option<Re
         }
     }
     debug!("the lock matches the recipe's keys");
+    // The mark stops commands from refusing the recipe only because the compatibility tables have
+    // changed since it was locked.
     Some(lock.mark_locked(recipe))
 }

@@ -1,7 +1,8 @@
 //! Checks that a lock still matches its recipe and the local installer files that the recipe names.
 //!
 //! A lock records the exact version and hash of everything that a recipe (the description of an
-//! image) installs.
+//! image) installs. A stage is a separate image that is built first, as in a multi-stage
+//! Dockerfile.
 
 use tracing::debug;
 
@@ -38,11 +39,11 @@ async fn check_local_files(lock: &Lock, recipe: &Recipe) -> Result<()> {
         if let Some(FileSource::Recipe(FileLocation::Path(path))) =
             spec.files.as_ref().and_then(LayerFiles::source)
         {
-            let blob = hash_local(path).await?;
+            let size_and_hash = hash_local(path).await?;
             if !lock
                 .files
                 .iter()
-                .any(|file| file.layer == spec.name && file.blob == blob)
+                .any(|file| file.layer == spec.name && file.blob == size_and_hash)
             {
                 debug!("{} has changed since it was locked", path.display());
                 return Err(stale_lock_error(path.display().to_string()));

@@ -3,7 +3,7 @@
 //! An implicit sdist is a source archive that the resolver chose because a package has no suitable
 //! wheel. A stage is a separate image that is built first, as in a multi-stage Dockerfile. The
 //! compiler stage is named `extensions`. If the recipe does not define that stage, it exists only
-//! in the lock.
+//! in the lock. A blob is the size and SHA-256 of a file, not its content.
 
 use super::preferred_versions;
 use crate::check;
@@ -77,11 +77,13 @@ pub fn assign_sdists(context: &Context, recipe: &Recipe, lock: &mut Lock, previo
 /// Marks the sdists of `lock` that the `compiler` stage can build for it.
 fn delegate_sdists(lock: &mut Lock, compiler: &Lock) {
     let is_compatible = binary_interface_hash(lock) == binary_interface_hash(compiler);
+    // `needs`, the toolchain that builds the source, is set only for an implicit sdist.
     for sdist in lock
         .extensions
         .iter_mut()
         .filter(|extension| extension.needs.is_some())
     {
+        // `in_stage` means that the compiler stage builds the sdist.
         sdist.in_stage = is_compatible
             && compiler
                 .implicit_sdists()
@@ -90,10 +92,13 @@ fn delegate_sdists(lock: &mut Lock, compiler: &Lock) {
 }
 
 fn warn_of_missing_compilers(context: &Context, recipe: &Recipe, lock: &Lock, compiler: &Lock) {
+    // The profile says how much of the CUDA toolkit is installed, such as `runtime` or `devel`.
     if recipe.cuda.profile.has_nvcc() {
         return;
     }
     for sdist in lock.implicit_sdists() {
+        // `needs` is the toolchain for the build, and `in_stage` means that the compiler stage does
+        // it. A lock lists a gcc only for a toolkit with nvcc, so an empty list means no nvcc.
         let missing_tool = match sdist.needs {
             Some(Toolchain::Nvcc) if !sdist.in_stage || compiler.stack.gcc.is_empty() => "nvcc",
             Some(Toolchain::Gcc) if !sdist.in_stage => "compiler",
@@ -120,6 +125,7 @@ fn binary_interface_hash(lock: &Lock) -> CacheKey {
         .map(|wheel| wheel.blob)
         .collect();
     let cuda_major = lock.stack.cuda.first().map(|version| version.major());
+    // `asked` has the recipe's values from the time of locking.
     CacheKey::new(
         "binary interface",
         (lock.asked.get("os"), &lock.stack.python, cuda_major, linked),

@@ -8,13 +8,17 @@
 use crate::plan::lock::{Lock, LockInputs, extension_lines, lock_inputs};
 use crate::recipe::Recipe;
 
-/// Returns the lock to pass as the previous one when `stage` is resolved.
+/// Returns a lock with the versions that the resolver should try to keep for `stage`.
 ///
 /// The versions of the final image (`image_lock`) come first, so that what the stage compiles runs
-/// there. The stage's own `previous` lock fills the gaps.
-pub fn preferred_versions(image_lock: &Lock, stage: &Recipe, previous: Option<&Lock>) -> Lock {
+/// there. `old_stage_lock`, the stage's lock from the last run, fills the gaps.
+pub fn preferred_versions(
+    image_lock: &Lock,
+    stage: &Recipe,
+    old_stage_lock: Option<&Lock>,
+) -> Lock {
     let mut preferred = image_lock.clone();
-    let Some(previous) = previous else {
+    let Some(old_stage_lock) = old_stage_lock else {
         return preferred;
     };
 
@@ -24,22 +28,27 @@ pub fn preferred_versions(image_lock: &Lock, stage: &Recipe, previous: Option<&L
         .iter()
         .any(|key| image_lock.asked.get(*key) != stage_inputs.get(*key))
     {
-        preferred.asked = previous.asked.clone();
-        preferred.base = previous.base.clone();
-        preferred.stack = previous.stack.clone();
-        preferred.debs = previous.debs.clone();
+        preferred.asked = old_stage_lock.asked.clone();
+        preferred.base = old_stage_lock.base.clone();
+        // `stack` has the chosen versions of CUDA, cuDNN and Python.
+        preferred.stack = old_stage_lock.stack.clone();
+        preferred.debs = old_stage_lock.debs.clone();
     }
-    add_missing(&mut preferred.debs, &previous.debs, |deb| deb.name.clone());
-    add_missing(&mut preferred.wheels, &previous.wheels, |wheel| {
+    add_missing(&mut preferred.debs, &old_stage_lock.debs, |deb| {
+        deb.name.clone()
+    });
+    add_missing(&mut preferred.wheels, &old_stage_lock.wheels, |wheel| {
         (wheel.layer.clone(), wheel.name.clone())
     });
-    add_missing(&mut preferred.files, &previous.files, |file| {
+    add_missing(&mut preferred.files, &old_stage_lock.files, |file| {
         (file.layer.clone(), file.name.clone())
     });
-    add_missing(&mut preferred.downloads, &previous.downloads, |download| {
-        download.url.clone()
-    });
-    add_missing(&mut preferred.images, &previous.images, |locked| {
+    add_missing(
+        &mut preferred.downloads,
+        &old_stage_lock.downloads,
+        |download| download.url.clone(),
+    );
+    add_missing(&mut preferred.images, &old_stage_lock.images, |locked| {
         locked.image.clone()
     });
 
@@ -49,19 +58,21 @@ pub fn preferred_versions(image_lock: &Lock, stage: &Recipe, previous: Option<&L
     let mut shared_lines = requested_extensions(&image_lock.asked);
     shared_lines.retain(|line| stage_lines.contains(line));
     preferred.extensions.retain(|extension| {
-        // `needs` is set only for an sdist that the resolver chose, which has no recipe line.
+        // `needs` (the toolchain for the build) is set only for an sdist that the resolver chose
+        // for lack of a wheel. Such an sdist has no recipe line to compare, so it is kept.
         extension.needs.is_some()
             || extension_lines(&image_lock.asked, &extension.name)
                 .any(|line| shared_lines.contains(line))
     });
     add_missing(
         &mut preferred.extensions,
-        &previous.extensions,
+        &old_stage_lock.extensions,
         |extension| extension.name.clone(),
     );
+    // The resolver reuses an extension's locked commit or download only if `asked` has its line.
     preferred.asked.insert(
         "extensions".into(),
-        [shared_lines, requested_extensions(&previous.asked)].concat(),
+        [shared_lines, requested_extensions(&old_stage_lock.asked)].concat(),
     );
     preferred
 }
@@ -70,7 +81,7 @@ fn requested_extensions(inputs: &LockInputs) -> Vec<String> {
     inputs.get("extensions").cloned().unwrap_or_default()
 }
 
-/// Appends the items of `more` whose key is not yet in `list`.
+/// Appends the items of `additions` whose key is not yet in `list`.
 fn add_missing<T: Clone, K: PartialEq>(list: &mut Vec<T>, additions: &[T], key: impl Fn(&T) -> K) {
     let missing: Vec<_> = additions
         .iter()
