@@ -22,8 +22,8 @@ pub struct Context {
     pub terminal: Terminal,
     pub http: Http,
     pub store: Store,
-    /// The time at which the command started. Every lock that the command writes gets this date, so
-    /// that the entries of a matrix can share the layers that contain the date.
+    /// The time at which the command started. Every lock that the command writes gets this date.
+    /// Some layers contain the lock's date, so equal dates let the entries of a matrix share them.
     pub started: Timestamp,
     /// The images that were loaded from a bundle, which is an archive for building offline. A build
     /// uses such an image only if its layers match the lock.
@@ -92,10 +92,10 @@ impl Context {
         tag: &ImageRef,
         is_named_by_user: bool,
     ) -> Result<()> {
-        let engine = self.engine().await?.host().into();
+        let docker_address = self.engine().await?.host().into();
         let is_named_by_user = Some(is_named_by_user);
         self.store.put_image_record(&BuiltImageRecord {
-            engine,
+            engine: docker_address,
             id: image.to_string(),
             tag: tag.to_string(),
             is_named_by_user,

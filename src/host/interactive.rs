@@ -90,10 +90,10 @@ pub async fn create_container<'a>(
 ) -> Result<Container<'a>> {
     let engine = context.engine().await?;
     context.store.mark_image_used(&image.to_string());
-    let host = engine.host_info().await?;
+    let host_info = engine.host_info().await?;
     let gpu = find_gpu_attachment(context, image, options).await?;
     // `None` runs the container as root. Under rootless Docker, root already is the calling user.
-    let user = calling_user().filter(|user| user.uid != 0 && !host.rootless && !options.root);
+    let user = calling_user().filter(|user| user.uid != 0 && !host_info.rootless && !options.root);
 
     let mut env = Vec::new();
     if user.is_some() {
@@ -101,8 +101,8 @@ pub async fn create_container<'a>(
         env.push(format!("USER={CONTAINER_USER}"));
     }
     if options.gpus == Some(GpuSelection::Count(0)) {
-        // If NVIDIA's runtime is Docker's default, it would attach the GPUs that the image's own
-        // `NVIDIA_VISIBLE_DEVICES` asks for.
+        // `void` turns NVIDIA's runtime off. If that runtime is Docker's default, it would
+        // otherwise attach the GPUs that the image's own `NVIDIA_VISIBLE_DEVICES` asks for.
         env.push("NVIDIA_VISIBLE_DEVICES=void".into());
     }
     env.extend(options.env.iter().filter_map(|variable| variable.0.clone()));
@@ -137,7 +137,7 @@ pub async fn create_container<'a>(
         ports: &options.publish,
         capabilities: &options.cap_add,
         tty,
-        host: &host,
+        host: &host_info,
     };
     let container = engine.launch(launch).await?;
     if let Some(user) = &user {
@@ -219,12 +219,13 @@ fn calling_user() -> Option<CallingUser> {
 /// Gives the user a name and a home folder in the container. Without them ssh, git and torch's
 /// compiler fail.
 async fn add_user(container: &Container<'_>, user: &CallingUser) -> Result<()> {
+    // The fields of `/etc/passwd` are name, password, uid, gid, comment, home and shell.
     let account = format!(
         "{CONTAINER_USER}:x:{}:{}::{CONTAINER_HOME}:/bin/sh\n",
         user.uid, user.gid
     );
     let groups: BTreeSet<_> = user.groups.iter().chain([&user.gid]).collect();
-    let groups: String = groups
+    let group_lines: String = groups
         .iter()
         .map(|gid| format!("host{gid}:x:{gid}:\n"))
         .collect();
@@ -239,12 +240,12 @@ async fn add_user(container: &Container<'_>, user: &CallingUser) -> Result<()> {
     ]
     .concat();
     let image_groups = container.read_file("/etc/group").await?.unwrap_or_default();
-    let group = [image_groups.trim_ascii_end(), b"\n", groups.as_bytes()].concat();
+    let group_file = [image_groups.trim_ascii_end(), b"\n", group_lines.as_bytes()].concat();
     container
         .copy_in(&[
             ContainerFile::Folder(CONTAINER_HOME),
             ContainerFile::File("/etc/passwd", &passwd),
-            ContainerFile::File("/etc/group", &group),
+            ContainerFile::File("/etc/group", &group_file),
         ])
         .await
 }

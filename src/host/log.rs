@@ -76,6 +76,8 @@ impl Write for RedactingStderr {
 /// Some package hosts put a token in the URL's path, so only a URL's host and last path segment are
 /// kept.
 fn redact(event: &str) -> String {
+    // Matches a URL from its scheme to the first character of its last path segment, so that
+    // `https://host/token/file.whl` becomes `https://host/.../file.whl`.
     static URL_FOLDERS: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(https?://[^/\s]+)/\S+/([^/\s])").expect("a literal pattern")
     });

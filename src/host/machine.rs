@@ -1,4 +1,7 @@
 //! Detects this machine's OS, GPUs and NVIDIA driver.
+//!
+//! A `Target` is a GPU model and a driver version that an image must support. A `Finding` is an
+//! error, a warning or a note for the user.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -50,7 +53,7 @@ impl Machine {
                     );
                     query_nvidia_smi("name,driver_version").await
                 }
-                rows => rows,
+                targets => targets,
             }
         };
         let result = tokio::time::timeout(NVIDIA_SMI_TIMEOUT, query_gpus).await;
@@ -112,11 +115,12 @@ async fn query_nvidia_smi(fields: &str) -> Result<Vec<Target>, Box<Finding>> {
     Ok(targets)
 }
 
-/// Parses rows such as `NVIDIA H100, 580.65.06, 9.0`. Repeated GPU models are dropped.
-fn parse_targets(rows: &str) -> Vec<Target> {
+/// Parses CSV lines such as `NVIDIA H100, 580.65.06, 9.0`: the name, the driver version and the
+/// compute capability. Repeated GPU models are dropped.
+fn parse_targets(csv: &str) -> Vec<Target> {
     let mut targets: Vec<Target> = Vec::new();
-    for row in rows.lines() {
-        let cells: Vec<_> = row.split(',').map(str::trim).collect();
+    for line in csv.lines() {
+        let cells: Vec<_> = line.split(',').map(str::trim).collect();
         let Some(Ok(driver)) = cells.get(1).map(|cell| cell.parse()) else {
             continue;
         };

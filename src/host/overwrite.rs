@@ -59,6 +59,7 @@ impl OverwriteGuard<'_> {
         }
         Err(overwrite_error(
             path,
+            // Whether cudabox once wrote the file, which changes the message.
             recorded_fingerprint.is_some() || text.contains(SIGNATURE),
         ))
     }

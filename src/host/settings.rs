@@ -62,12 +62,12 @@ impl Settings {
         let default_file = folders
             .as_ref()
             .map(|folders| folders.config_dir().join("cudabox/config.toml"));
-        let path = setting_from_env("config")
+        let settings_file = setting_from_env("config")
             .map(|text| expand_path("config", &text))
             .transpose()?;
-        let path = path.or(default_file.filter(|path| path.exists()));
-        debug!(file = ?path, "loading the settings");
-        let file_settings = path
+        let settings_file = settings_file.or(default_file.filter(|path| path.exists()));
+        debug!(file = ?settings_file, "loading the settings");
+        let file_settings = settings_file
             .as_deref()
             .map(read_file)
             .transpose()?
@@ -76,12 +76,12 @@ impl Settings {
         // A relative path in the settings file is relative to that file's folder.
         let path_setting = |key: &str| match (
             setting_from_env(key),
-            file_settings.get(key).zip(path.as_deref()),
+            file_settings.get(key).zip(settings_file.as_deref()),
         ) {
             (Some(text), _) => expand_path(key, &text).map(Some),
-            (None, Some((text, path))) => {
-                Ok(Some(files::folder_of(path).join(expand_path(key, text)?)))
-            }
+            (None, Some((text, settings_file))) => Ok(Some(
+                files::folder_of(settings_file).join(expand_path(key, text)?),
+            )),
             (None, None) => Ok(None),
         };
         let url_setting = |key: &str| -> Result<Option<RedactedUrl>> {
@@ -130,8 +130,8 @@ impl Settings {
         })
     }
 
-    /// Returns the folder that records the user's permissions for recipes to use things outside
-    /// their own project folders.
+    /// Returns the folder that records grants. A grant is the user's permission for a recipe to use
+    /// something outside its project folder.
     pub fn grants_folder(&self) -> PathBuf {
         self.cache.join("trusted")
     }
@@ -150,6 +150,8 @@ impl Settings {
         if let Some(text) = setting_from_env(&key) {
             return text.parse().map_err(invalid);
         }
+        // A role such as `pytorch-cu128` needs no setting. It defaults to the folder `cu128` of
+        // PyTorch's index.
         let torch_index = || torch_variant_of(role).map(|variant| self.torch_index.join(variant));
         let address = self
             .indexes
@@ -174,7 +176,8 @@ fn expand_path(key: &str, text: &str) -> Result<PathBuf> {
     files::expand_home(&text).map_err(invalid)
 }
 
-/// Returns the name of the variable that sets the URL of a Python index.
+/// Returns the name of the variable that sets the URL of a Python index. `role` is the recipe's
+/// name for the index, so `corp` gives `CUDABOX_INDEX_CORP`.
 pub fn index_variable(role: &Ident) -> String {
     variable_name(&format!("{INDEX_PREFIX}{role}"))
 }

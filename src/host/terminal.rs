@@ -167,6 +167,7 @@ impl Terminal {
         let (mut errors, others): (Vec<_>, Vec<_>) =
             findings.iter().partition(|finding| finding.is_error());
         let last = errors.pop();
+        // `Severity` sorts the most severe first, so `<=` means at least as severe.
         for finding in others
             .into_iter()
             .filter(|finding| finding.severity <= threshold)
@@ -260,6 +261,7 @@ pub fn render_finding(finding: &Finding) -> String {
         Severity::Note => Level::NOTE,
     };
     let mut group = Group::with_title(level.secondary_title(strip_control_codes(&finding.message)));
+    // A span is the part of an input file that the finding refers to.
     let span = finding
         .span
         .as_ref()

@@ -2,6 +2,8 @@
 //!
 //! There are two attachments: the software bill of materials (SBOM), and the report of the checks
 //! that cudabox ran in the image.
+//!
+//! A `Blob` is the size and hash of a file, not its content. `sm` is a GPU's compute capability.
 
 use std::collections::BTreeMap;
 

@@ -101,12 +101,13 @@ pub async fn differences(
     local: &ImageContents,
     published: &OciManifest,
 ) -> Result<Vec<ImageDifference>> {
-    let parse_config = |blob: Box<dyn Read>| {
+    let parse_config = |reader: Box<dyn Read>| {
         Ok(serde_json::from_reader::<_, Value>(BufReader::new(
-            blob.take(MAX_CONFIG_BYTES),
+            reader.take(MAX_CONFIG_BYTES),
         ))?)
     };
     let published_config = registry.read_blob(&published.config, parse_config).await?;
+    // A layer's id, or diff id, is the hash of its uncompressed tar.
     let published_ids: Vec<Digest> =
         serde_json::from_value(published_config["rootfs"]["diff_ids"].clone())
             .ok_or_log("read the published image's layer ids")
@@ -166,7 +167,9 @@ async fn file_differences(
         if !local_ids.contains(id) {
             let extension = compression_extension(&layer.media_type);
             let files = registry
-                .read_blob(layer, move |blob| read_layer(decompress(extension, blob)?))
+                .read_blob(layer, move |reader| {
+                    read_layer(decompress(extension, reader)?)
+                })
                 .await?;
             layers.insert(*id, files);
         }

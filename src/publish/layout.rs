@@ -58,6 +58,7 @@ pub async fn write_layout(
             .ok_or_log("parse the layout's index")
             .ok_or_else(|| not_a_layout_error(folder))?,
     };
+    // The full name includes the default registry, as in `docker.io/team/base:12.9`.
     let full_name = name
         .as_str()
         .parse()

@@ -6,7 +6,8 @@
 //!
 //! The attachments are the software bill of materials (SBOM) and the report of the checks that ran
 //! in the image. A recipe is the user's YAML description of an image. The lock is the file that
-//! records the version and hash of every package in the image.
+//! records the version and hash of every package in the image. A `Blob` is the size and hash of a
+//! file, not its content.
 
 mod attachment;
 mod compare;

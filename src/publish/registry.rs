@@ -70,6 +70,7 @@ impl RegistryClient {
             } else {
                 docker_client_config.protocol.clone()
             },
+            // Upload each blob in one request, and not in chunks.
             use_monolithic_push: true,
             connect_timeout: Some(Duration::from_secs(15)),
             ..docker_client_config
@@ -180,9 +181,10 @@ impl RegistryClient {
         let path = self.store.path(&blob.sha256);
         let push = async |transferred: BytesTransferred| {
             tracing::debug!(repository = %self.repository, %digest, blob.size, "pushing a layer");
-            let transfer = self.terminal.download_progress(title, blob.size);
+            // An upload uses the same progress bar as a download.
+            let progress = self.terminal.download_progress(title, blob.size);
             let report_progress = move |bytes: &Bytes| {
-                transfer.set_position(transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed));
+                progress.set_position(transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed));
             };
             let bytes = ReaderStream::with_capacity(tokio::fs::File::open(&path).await?, 1 << 18);
             let bytes = bytes

@@ -38,7 +38,8 @@ fn envelope_status(envelope: &OciEnvelope) -> u16 {
 /// Returns whether the same request may succeed if it is sent again.
 pub fn is_transient(error: &OciDistributionError) -> bool {
     match http_status(error) {
-        // A registry that has restarted forgets the uploads that were in progress.
+        // An error that mentions "blob upload" is retried too, because a registry that has
+        // restarted forgets the uploads that were in progress.
         Some(status) => {
             matches!(status, 408 | 429 | 500..) || reason(error).contains("blob upload")
         }

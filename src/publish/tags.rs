@@ -26,6 +26,8 @@ const VERSION_FIELDS: [&str; 5] = ["cuda", "cudnn", "nccl", "python", "gcc"];
 const TEXT_FIELDS: [&str; 6] = ["os", "arch", "profile", "frameworks", "entry", "date"];
 const MAX_TAG_LENGTH: usize = 128;
 
+/// Matches a field such as `{os}` or `{cuda.minor}`. In the second, `name` is `cuda` and
+/// `precision` is `.minor`.
 static FIELD_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\{(?<name>[a-zA-Z]+)(?<precision>\.major|\.minor)?\}").expect("a literal pattern")
 });
@@ -155,9 +157,10 @@ fn default_tag(recipe: &Recipe, lock: &Lock) -> String {
         tag += &format!("-{}", recipe.arch);
     }
 
-    // A word of the entry's name is not appended if it matches one of these segments. The tag
-    // starts with a bare CUDA version, so `cuda` is prepended. `auto` and `latest` add nothing to
-    // the exact versions in the tag.
+    // The entry's name has words such as `cuda12.9`. A word is not appended if one of these
+    // segments implies it. The tag starts with a bare version such as `12.9`, so `cuda` is
+    // prepended. `auto` and `latest` are listed because they add nothing to the tag's exact
+    // versions.
     let implied_segments = format!("cuda{tag}-{}-auto-latest", recipe.arch);
     // A word such as `no-nccl` is skipped, because a tag lists only what the image has.
     let entry_words = recipe
@@ -219,6 +222,7 @@ fn expand(template: &str, recipe: &Recipe, lock: &Lock) -> String {
 
 fn field_values(recipe: &Recipe, lock: &Lock) -> BTreeMap<String, String> {
     let mut values = lock.versions();
+    // `lock.stack.gcc` lists the host compiler of each toolkit, the default toolkit's first.
     if let Some(gcc) = lock.stack.gcc.first() {
         values.insert("gcc".into(), gcc.to_string());
     }

@@ -39,6 +39,7 @@ pub(super) fn list(cache: &Path, store: &Store) -> Vec<CacheItem> {
         entries
             .extend(folder_entries(&cache.join(name)).map(|entry| (entry, CacheCategory::Indexes)));
     }
+    // These folders contain the lock files of cudabox's own nvcc images and of builds with `--set`.
     for name in ["compilers", OVERRIDES_FOLDER] {
         let lockfiles = folder_entries(&cache.join(name)).filter(is_lockfile);
         entries.extend(lockfiles.map(|entry| (entry, CacheCategory::Indexes)));
@@ -114,26 +115,26 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 /// Hashes every cached file, and removes each one whose content does not match the hash in its
 /// name. Returns the number of files checked and the hashes of the damaged ones.
 pub async fn remove_damaged_files(store: &Store) -> Result<(usize, Vec<Sha256>)> {
-    let names = folder_entries(&store.root().join("sha256"))
+    let hashes = folder_entries(&store.root().join("sha256"))
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let names: Vec<Sha256> = names.collect();
-    let check = |name: &Sha256| {
-        let name = *name;
-        let path = store.path(&name);
+    let hashes: Vec<Sha256> = hashes.collect();
+    let check = |expected_hash: &Sha256| {
+        let expected_hash = *expected_hash;
+        let path = store.path(&expected_hash);
         run_blocking(move || -> Result<Option<Sha256>> {
-            if Blob::of_file(&path).io_context("read", &path)?.sha256 == name {
+            if Blob::of_file(&path).io_context("read", &path)?.sha256 == expected_hash {
                 return Ok(None);
             }
-            debug!(sha256 = %name, "the cached file is damaged");
+            debug!(sha256 = %expected_hash, "the cached file is damaged");
             remove(&path)?;
-            Ok(Some(name))
+            Ok(Some(expected_hash))
         })
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let damaged: Vec<_> = stream::iter(&names)
+    let damaged: Vec<_> = stream::iter(&hashes)
         .map(check)
         .buffer_unordered(cores)
         .try_collect()
         .await?;
-    Ok((names.len(), damaged.into_iter().flatten().collect()))
+    Ok((hashes.len(), damaged.into_iter().flatten().collect()))
 }

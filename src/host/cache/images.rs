@@ -67,6 +67,7 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
     } in read_records(context)
     {
         let engine = context.engine().await?;
+        // `record.engine` is the address of the Docker host on which the image was tagged.
         if record.engine != engine.host() {
             continue;
         }
@@ -76,14 +77,15 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
             files::remove(&path).log_error("remove the record of a deleted image");
             continue;
         };
-        let tag = engine
+        // This is `None` if the tag has since been removed, or moved to another image.
+        let valid_tag = engine
             .inspect_image(&tag)
             .await?
             .is_some_and(|tagged| tagged.id == image.id)
             .then_some(tag);
-        // Older records lack this field. For those, any tag that is not one of cudabox's internal
-        // images counts as the user's.
-        let is_named_by_user = tag
+        // Older records lack `is_named_by_user`. For those, a tag counts as the user's unless it
+        // belongs to an image that cudabox built for its own use.
+        let is_named_by_user = valid_tag
             .as_ref()
             .is_some_and(|tag| record.is_named_by_user.unwrap_or(!is_helper_image(tag)));
         let already_listed = items.iter_mut().find_map(|item| match &mut item.location {
@@ -92,14 +94,14 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
         });
         match already_listed {
             Some(recorded) => {
-                recorded.tags.extend(tag);
+                recorded.tags.extend(valid_tag);
                 recorded.record_paths.push(path);
                 recorded.is_named_by_user |= is_named_by_user;
             }
             None => {
                 let recorded = RecordedImage {
                     id: image.id,
-                    tags: tag.into_iter().collect(),
+                    tags: valid_tag.into_iter().collect(),
                     record_paths: vec![path],
                     is_named_by_user,
                 };
@@ -123,7 +125,7 @@ impl RecordedImage {
     }
 
     /// Returns whether a prune must keep this image. An image that the user named with `--tag` is
-    /// removed only if `everything` is set.
+    /// removed only if `prune_all` is set.
     pub async fn must_keep(&self, context: &Context, prune_all: bool) -> Result<bool> {
         if self.is_named_by_user && !prune_all {
             debug!(image = self.name(), "keeping an image that the user tagged");

@@ -92,6 +92,7 @@ impl Engine {
             .info()
             .await
             .ok_or_log("ask Docker for its image store");
+        // `driver_status` lists pairs such as `["driver-type", "io.containerd.snapshotter.v1"]`.
         let status = info.and_then(|info| info.driver_status);
         status
             .into_iter()

@@ -73,6 +73,7 @@ impl Engine {
             while let Some(event) = events.next().await {
                 match event.map(|event| event.aux) {
                     Ok(Some(BuildInfoAux::BuildKit(status))) => progress.update(status),
+                    // This event carries the id of the finished image.
                     Ok(Some(BuildInfoAux::Default(_))) => has_image = true,
                     Ok(None) => {}
                     Err(error) => {
@@ -134,9 +135,9 @@ impl BuildKitProgress<'_> {
                     None => {}
                 }
             }
-            if let Some((_, status)) = vertex.error.rsplit_once("exit code: ") {
+            if let Some((_, exit_status)) = vertex.error.rsplit_once("exit code: ") {
                 self.first_failure
-                    .get_or_insert((vertex.digest, status.to_owned()));
+                    .get_or_insert((vertex.digest, exit_status.to_owned()));
             }
         }
         for log in status.logs {
@@ -152,8 +153,9 @@ impl BuildKitProgress<'_> {
 
     /// Returns the error for the failed step, if a step has failed.
     fn failure(&self) -> Option<Error> {
-        let (digest, status) = self.first_failure.as_ref()?;
+        let (digest, exit_status) = self.first_failure.as_ref()?;
         let step = self.steps.get(digest)?;
+        // A step's name looks like `[2/5] RUN --mount=... make`, where the command is `make`.
         let command = step
             .name
             .split_once("RUN ")
@@ -166,7 +168,7 @@ impl BuildKitProgress<'_> {
         Some(step_failure(
             &title,
             &words.join(" "),
-            status,
+            exit_status,
             &step.output.text(),
         ))
     }

@@ -25,6 +25,7 @@ pub struct BuildContainer<'a> {
 
 /// The environment in which a command runs in a [`BuildContainer`].
 pub struct ExecOptions {
+    /// The variables, each as `NAME=VALUE`.
     pub env: Vec<String>,
     /// The working directory. `None` uses the image's.
     pub folder: Option<String>,
@@ -60,11 +61,11 @@ impl Engine {
             ..Default::default()
         };
         let body = ContainerCreateBody {
-            // Some packages write the host's name into their files.
+            // Some packages write the hostname into their files, so the container gets a fixed one.
             hostname: (network_mode != "host").then(|| "localhost".into()),
             user: Some("0:0".into()),
-            // If NVIDIA's runtime is Docker's default, it would add the driver's files to the
-            // layer.
+            // `void` turns NVIDIA's runtime off. If that runtime is Docker's default, it would
+            // otherwise add the driver's files to the layer.
             env: Some(vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
             volumes: volume.map(|volume| vec![volume.into()]),
             host_config: Some(host),
@@ -119,7 +120,7 @@ impl<'a> BuildContainer<'a> {
         let shell_flags = if exec_options.is_strict { "-ec" } else { "-c" };
         let wrapper = shell!("commands.sh", run_build_script).text();
         let command = ["/bin/sh", "-c", &wrapper, script, shell_flags];
-        let (id, _stdin, mut output) = self
+        let (exec_id, _stdin, mut output) = self
             .sandbox
             .start_exec(exec_options.exec_config(&command))
             .await?;
@@ -141,7 +142,7 @@ impl<'a> BuildContainer<'a> {
             }
         }
         print(&pending);
-        self.sandbox.status(&id).await
+        self.sandbox.status(&exec_id).await
     }
 
     /// Starts an interactive shell. `size` is the columns and rows of its TTY, or `None` for no
@@ -161,7 +162,7 @@ impl<'a> BuildContainer<'a> {
             tty: Some(size.is_some()),
             ..shell
         };
-        let (id, input, output) = self.sandbox.start_exec(config).await?;
+        let (exec_id, input, output) = self.sandbox.start_exec(config).await?;
         if let Some((columns, rows)) = size {
             let options = ResizeExecOptionsBuilder::new()
                 .w(columns.into())
@@ -171,7 +172,7 @@ impl<'a> BuildContainer<'a> {
                 .container
                 .engine
                 .docker
-                .resize_exec(&id, options)
+                .resize_exec(&exec_id, options)
                 .await
                 .log_error("resize the shell's TTY");
         }
@@ -198,7 +199,7 @@ impl<'a> BuildContainer<'a> {
             attach_stdin: Some(true),
             ..Default::default()
         };
-        let (id, mut stdin, mut output) = self.sandbox.start_exec(config).await?;
+        let (exec_id, mut stdin, mut output) = self.sandbox.start_exec(config).await?;
         let (mut sender, receiver) =
             futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
         let mut reader = SyncIoBridge::new(StreamReader::new(receiver));
@@ -222,7 +223,7 @@ impl<'a> BuildContainer<'a> {
         let (write_result, stderr, result) =
             tokio::join!(feed, relay, run_blocking(move || read(&mut reader)));
         write_result.log_error("write the pipeline's input");
-        if self.sandbox.status(&id).await? != 0 {
+        if self.sandbox.status(&exec_id).await? != 0 {
             let fix = "the image needs the find, tar and coreutils of its distro; otherwise see \
                  the Docker daemon's log";
             return Err(

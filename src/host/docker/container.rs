@@ -73,22 +73,23 @@ impl Engine {
 }
 
 impl<'a> Container<'a> {
-    /// Creates a container whose stdin is tied to this process's connection to Docker. However this
-    /// process ends, the container's stdin then closes.
+    /// Creates a container whose stdin is tied to this process's connection to Docker. The stdin
+    /// therefore closes when this process ends, even if the process is killed.
     pub(super) async fn create(engine: &'a Engine, mut body: ContainerCreateBody) -> Result<Self> {
         body.open_stdin = Some(true);
         body.stdin_once = Some(true);
         body.attach_stdin = Some(true);
+        // The test `NONE` turns off the image's health check.
         body.healthcheck = Some(HealthConfig {
             test: Some(vec!["NONE".into()]),
             ..Default::default()
         });
         body.labels.get_or_insert_default().extend(owner_labels());
-        let host = body.host_config.get_or_insert_default();
+        let host_config = body.host_config.get_or_insert_default();
         // Podman forgets the exit status when it removes a container, and then reports 0.
         let is_auto_removed = !engine.is_podman().await?;
-        host.auto_remove = Some(is_auto_removed);
-        host.log_config = Some(HostConfigLogConfig {
+        host_config.auto_remove = Some(is_auto_removed);
+        host_config.log_config = Some(HostConfigLogConfig {
             typ: Some("none".into()),
             config: None,
         });

@@ -11,6 +11,7 @@ use super::GpuSelection;
 use crate::files::folder_entries;
 use crate::model::LogIoError;
 
+/// The nodes in `/dev` that are not tied to one GPU.
 const CONTROL_NODES: [&str; 3] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"];
 /// The name prefixes of the driver libraries for compute, debugging and video. Graphics would need
 /// more than mounted files.
@@ -47,10 +48,11 @@ impl HostDriver {
             .ok_if_exists("read the NVIDIA module's version")
             .unwrap_or_default();
         let mut files = libraries(&library_folders(), module_version.trim())?;
-        let mut programs = folders_in_variable("PATH")
+        let mut program_folders = folders_in_variable("PATH")
             .into_iter()
             .chain(["/usr/local/nvidia/bin".into()]);
-        let nvidia_smi = programs.find_map(|folder| folder.join("nvidia-smi").canonicalize().ok());
+        let nvidia_smi =
+            program_folders.find_map(|folder| folder.join("nvidia-smi").canonicalize().ok());
         if let Some(nvidia_smi) = nvidia_smi {
             files.insert("/usr/bin/nvidia-smi".into(), nvidia_smi);
         }
@@ -100,6 +102,7 @@ fn library_folders() -> Vec<PathBuf> {
 
 /// Returns the control nodes in `dev` and the nodes of the chosen GPUs.
 fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
+    // The number of `/dev/nvidia3` is 3.
     let mut device_numbers: Vec<u32> = names_in(dev)
         .filter_map(|name| name.strip_prefix("nvidia")?.parse().ok())
         .collect();
@@ -109,11 +112,11 @@ fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
     }
     // GPU 0 is the lowest node that exists, which may be `/dev/nvidia3`.
     let device_number_of = |id: &str| {
-        let minor = id
+        let device_number = id
             .parse()
             .ok()
             .and_then(|index: usize| device_numbers.get(index).copied());
-        minor.ok_or_else(|| {
+        device_number.ok_or_else(|| {
             format!(
                 "there is no GPU {id}: this machine's are numbered 0 to {}",
                 device_numbers.len() - 1
@@ -137,7 +140,7 @@ fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
     let all = control.chain(
         chosen
             .iter()
-            .map(|minor| dev.join(format!("nvidia{minor}"))),
+            .map(|device_number| dev.join(format!("nvidia{device_number}"))),
     );
     Ok(all.map(|node| node.display().to_string()).collect())
 }

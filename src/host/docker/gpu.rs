@@ -211,6 +211,8 @@ impl Engine {
     ) -> Result<Result<(Sandbox<'_>, GpuAttachment), String>> {
         let sandbox = match self.sandbox(image, Some(&gpu)).await {
             Ok(sandbox) => sandbox,
+            // Only an `External` error, such as Docker refusing the request, lets the next method
+            // be tried.
             Err(error) if error.exit_class != ExitClass::External => return Err(error),
             Err(error) => return failure_reason(&error.finding.message).map(Err),
         };
@@ -234,6 +236,7 @@ impl Engine {
 /// Extracts from Docker's error why a method failed. Returns `Err` if NVIDIA's runtime rejected the
 /// image's requirements, because trying another method would hide that problem.
 fn failure_reason(message: &str) -> Result<String> {
+    // The message contains text such as `unsatisfied condition: cuda>=12.9, please update ...`.
     if let Some((_, rest)) = message.split_once("unsatisfied condition: ") {
         let condition = rest
             .split([',', '\n'])

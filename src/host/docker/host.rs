@@ -47,6 +47,8 @@ impl DockerHost {
         })
     }
 
+    /// Returns the host of a Docker context, or `None` if there is no such context. An empty name
+    /// means the default context.
     fn of_context(name: &str) -> Option<Self> {
         if ["", "default"].contains(&name) {
             return Some(Self {

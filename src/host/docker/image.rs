@@ -32,7 +32,8 @@ pub struct DockerImage {
     pub id: ImageId,
     /// The image's digest in its registry. Trust it only if [`Engine::is_published`] confirms it.
     pub digest: Option<String>,
-    /// The layers' diff ids, which are the same on every Docker host and in every registry.
+    /// The layers' diff ids: the hashes of the uncompressed layers, which are the same on every
+    /// Docker host and in every registry.
     pub layers: Vec<String>,
     pub arch: Option<Arch>,
     pub size: u64,
@@ -97,7 +98,7 @@ impl Engine {
         let name = format!("{}@{digest}", reference.repository());
         if self.is_podman().await? {
             // Podman's API cannot query a registry.
-            let (access, auth) = login::registry_access(reference);
+            let (client_config, auth) = login::registry_access(reference);
             if is_offline {
                 return Ok(false);
             }
@@ -106,7 +107,7 @@ impl Engine {
             };
             debug!("asking the registry for the manifest of {name}");
             // The error is left out of the log, because it may hold a URL with a token.
-            let is_published = oci_client::Client::new(access)
+            let is_published = oci_client::Client::new(client_config)
                 .fetch_manifest_digest(&parsed, &auth)
                 .await
                 .is_ok();

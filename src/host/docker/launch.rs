@@ -94,7 +94,7 @@ impl Engine {
             .iter()
             .any(|volume| volume.target.trim_end_matches('/') == workdir);
         let exposed_ports = Some(bindings.keys().cloned().collect());
-        let mut host = HostConfig {
+        let mut host_config = HostConfig {
             mounts: (!is_workdir_replaced).then(|| vec![workspace]),
             binds: Some(
                 options
@@ -116,7 +116,7 @@ impl Engine {
             ..Default::default()
         };
         if let Some(gpu) = options.gpu {
-            gpu.apply(&mut host);
+            gpu.apply(&mut host_config);
         }
 
         // The image's default command expects the image's working directory.
@@ -145,7 +145,7 @@ impl Engine {
             env: Some(options.env),
             tty: Some(options.tty),
             exposed_ports,
-            host_config: Some(host),
+            host_config: Some(host_config),
             ..Default::default()
         };
         let mut container = Container::create(self, body).await?;
@@ -154,8 +154,9 @@ impl Engine {
             .iter()
             .map(|volume| volume.target.clone())
             .collect();
-        if let Some(cache) = options.gpu.and_then(GpuAttachment::loader_cache) {
-            container.copy_in(&[cache]).await?;
+        // The loader cache is an `/etc/ld.so.cache` that lists the mounted driver libraries.
+        if let Some(loader_cache) = options.gpu.and_then(GpuAttachment::loader_cache) {
+            container.copy_in(&[loader_cache]).await?;
         }
         Ok(container)
     }
@@ -203,6 +204,8 @@ impl FromStr for Volume {
 ///
 /// The default address is loopback, so that other machines cannot reach a container that can write
 /// to the user's folder.
+///
+/// Each item pairs a container port, such as `8888/tcp`, with its address and port on the host.
 #[derive(Clone, Debug)]
 pub struct Ports(Vec<(String, PortBinding)>);
 

@@ -19,8 +19,8 @@ const PID_SPACE_LABEL: &str = "cudabox.pid-space";
 /// The label with the process id of a container's owner.
 const PID_LABEL: &str = "cudabox.pid";
 
-/// Identifies the boot and the PID namespace in which this process's id is valid. Only Linux
-/// provides them.
+/// Returns the PID space: the boot id and the PID namespace, within which this process's id is
+/// valid. Returns `None` outside Linux.
 fn pid_space() -> Option<String> {
     let boot =
         fs::read_to_string("/proc/sys/kernel/random/boot_id").ok_if_exists("read the boot id")?;

@@ -50,6 +50,7 @@ impl Exec {
     /// Creates a command that runs a shell script. `arguments` become `$1`, `$2` and so on, so they
     /// need no quoting.
     pub fn script(text: &str, arguments: &[&str]) -> Self {
+        // The second `sh` becomes `$0`.
         Self::new(["sh", "-c", text, "sh"]).args(arguments.iter().copied())
     }
 

@@ -1,4 +1,6 @@
 //! Runs downloads in the background, so that each file can be used as soon as it arrives.
+//!
+//! A `Blob` is the size and hash of a file, not its content.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

@@ -1,5 +1,7 @@
 //! Downloads one file into the cache. The download is locked against other processes, resumes where
 //! it stopped, and has its hash checked.
+//!
+//! A `Blob` is the size and hash of a file, not its content.
 
 use std::fs::{self, File};
 use std::io::{Seek, Write};
@@ -29,9 +31,10 @@ impl Store {
         from: &RedactedUrl,
         expected: Option<Blob>,
     ) -> Result<Blob> {
-        let name = expected.map_or_else(|| Sha256::of(from.to_string()), |blob| blob.sha256);
-        let partial = self.partial_path(name);
-        let _lock = self.lock_key(name.into()).await?;
+        let partial_name =
+            expected.map_or_else(|| Sha256::of(from.to_string()), |blob| blob.sha256);
+        let partial = self.partial_path(partial_name);
+        let _lock = self.lock_key(partial_name.into()).await?;
         if let Some(blob) = expected.filter(|blob| self.has(blob)) {
             debug!(sha256 = %blob.sha256, "another download has stored the file meanwhile");
             return Ok(blob);
@@ -90,7 +93,7 @@ impl Store {
             .io_context("read", partial)?;
 
         let expected_size = expected.map_or(u64::MAX, |blob| blob.size);
-        let mut transfer = None;
+        let mut progress = None;
         let mut is_whole_file_of_known_length = false;
         if hasher.size() < expected_size {
             let mut response = self.http.send(Method::GET, from, hasher.size()).await?;
@@ -115,8 +118,8 @@ impl Store {
                 .map(|blob| blob.size)
                 .or(response.content_length())
                 .unwrap_or(0);
-            let transfer =
-                transfer.insert(self.terminal.download_progress(&progress_label(from), size));
+            let progress =
+                progress.insert(self.terminal.download_progress(&progress_label(from), size));
             while hasher.size() <= expected_size
                 && let Some(chunk) = response
                     .chunk()
@@ -125,7 +128,7 @@ impl Store {
             {
                 file.write_all(&chunk).io_context("write", partial)?;
                 hasher.update(&chunk);
-                transfer.set_position(hasher.size());
+                progress.set_position(hasher.size());
             }
         }
 
@@ -144,8 +147,8 @@ impl Store {
         run_blocking(move || file.sync_all())
             .await
             .io_context("write", partial)?;
-        if let Some(transfer) = transfer {
-            transfer.finish();
+        if let Some(progress) = progress {
+            progress.finish();
         }
         Ok(blob)
     }
@@ -161,8 +164,9 @@ fn hash_mismatch(from: &RedactedUrl, actual: Blob, expected: Blob) -> Error {
     Error::external(Cause::HashMismatch, message, fix)
 }
 
-/// Returns the label of the progress bar: the file's name, or the suite and component of an apt
-/// index that is fetched by its hash.
+/// Returns the label of the progress bar, which is normally the file's name. An apt index may be
+/// named after its hash, so `.../noble/main/binary-amd64/by-hash/SHA256/HASH` is labelled
+/// `noble/main/binary-amd64`.
 fn progress_label(from: &RedactedUrl) -> String {
     from.last_segments(6)
         .split_once("/by-hash/")

@@ -120,6 +120,7 @@ impl Http {
             .map_err(|error| network_error(address, error))?;
 
         debug!(offset, "{method} {address}");
+        // `expose_secret` returns the URL with its credentials, which printing `address` hides.
         let mut request = client.request(method.clone(), address.expose_secret().clone());
         if offset > 0 {
             request = request.header(RANGE, format!("bytes={offset}-"));

@@ -1,5 +1,7 @@
 //! Detects and removes damaged files in the cache, so that the work that needs them fetches or
 //! builds them again.
+//!
+//! A `Blob` is the size and hash of a file, not its content.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -44,7 +46,7 @@ impl Store {
             debug!("retrying because the cache held a damaged file");
             let found = std::mem::take(&mut self.seen.hashes().found);
             self.all_intact(Vec::from_iter(
-                found.into_iter().filter_map(|name| self.find(name)),
+                found.into_iter().filter_map(|sha256| self.find(sha256)),
             ))
             .await;
         }

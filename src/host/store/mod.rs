@@ -2,6 +2,9 @@
 //! store, and several processes can use it at once.
 //!
 //! A file appears under its hash only when it is complete and the hash has been checked.
+//!
+//! A `Blob` is the size and hash of a file, not its content. A record is a small JSON value, such
+//! as the result of earlier work, that is stored under a key.
 
 mod background;
 mod download;
@@ -58,6 +61,7 @@ pub struct Store {
     root: PathBuf,
     /// The shared file lock that keeps `cache prune` from running.
     lease: lease::Lease,
+    /// The hashes of the files that this process has found in the cache, or found damaged.
     seen: integrity::SeenFiles,
     http: Http,
     terminal: Terminal,
@@ -85,7 +89,7 @@ impl Store {
         self.root().join("sha256").join(sha256.to_string())
     }
 
-    /// Returns whether the cache has a file of this name and size. It does not check the content.
+    /// Returns whether a file of this size is stored under this hash. The content is not checked.
     pub fn has(&self, blob: &Blob) -> bool {
         self.find(blob.sha256) == Some(*blob)
     }

@@ -2,6 +2,8 @@
 //!
 //! Neither is synced to disk. A damaged record counts as a miss, and a file's hash is checked when
 //! it is used.
+//!
+//! A `Blob` is the size and hash of a file, not its content.
 
 use std::any::type_name;
 use std::fs;
@@ -33,9 +35,9 @@ impl Store {
     /// Returns the record stored under `key`. A missing or damaged record gives `None`.
     pub fn get_record<T: DeserializeOwned>(&self, key: CacheKey) -> Option<T> {
         let path = self.record_path(key);
-        let record = type_name::<T>();
+        let record_type = type_name::<T>();
         if super::mark_used(&path).is_none() {
-            debug!(%key, record, "cache record miss");
+            debug!(%key, record = record_type, "cache record miss");
             return None;
         }
 
@@ -44,14 +46,14 @@ impl Store {
         let json = match text.split_once('\n') {
             Some((json, hash)) if hash == Sha256::of(json).to_string() => json,
             Some(_) => {
-                debug!(%key, record, "cache record is damaged");
+                debug!(%key, record = record_type, "cache record is damaged");
                 return None;
             }
             None => &text,
         };
         let value =
             serde_json::from_str(json).ok_or_log(&format!("parse the cache record {key}"))?;
-        debug!(%key, record, "cache record hit");
+        debug!(%key, record = record_type, "cache record hit");
         Some(value)
     }
 

@@ -1,5 +1,7 @@
 //! Converts an image to a SIF file, the format of the Apptainer container runtime. The image is
 //! written as an OCI layout, which is a directory of blobs, and `apptainer build` reads that.
+//!
+//! `Store` is cudabox's cache on disk. A `Blob` is the size and hash of a file, not its content.
 
 use std::collections::BTreeSet;
 use std::path::Path;

@@ -42,6 +42,7 @@ pub struct GithubWorkflowArgs {
 impl GithubWorkflowArgs {
     /// Fails if `--install` holds a credential.
     pub fn refuse_credentials(&self) -> Result<()> {
+        // `kind` says what sort of credential was found.
         let Some(kind) = credentials::find_in_text(&self.install) else {
             return Ok(());
         };
@@ -97,6 +98,7 @@ fn escape_expressions(text: &str) -> String {
 fn secret_env_lines(recipes: &[&Recipe]) -> String {
     let mut names = BTreeSet::new();
     for recipe in recipes.iter().flat_map(|recipe| recipe.self_and_stages()) {
+        // These variables supply the URLs of the recipe's additional Python indexes.
         names.extend(recipe.indexes.values().map(index_variable));
         names.extend(recipe.secrets().map(secret_variable));
     }
@@ -182,8 +184,8 @@ pub fn workflow(
             path,
             "--locked",
         ];
-        for value in overrides {
-            words.extend(["--set", value]);
+        for set_argument in overrides {
+            words.extend(["--set", set_argument]);
         }
         words.extend(flags);
         let mut line = shell_join(words);

@@ -61,6 +61,7 @@ pub struct LmodModule {
 /// A matrix entry's name is appended to the version, without any word that repeats the CUDA series.
 /// For example, the entry `cuda12.9-cudnn9` becomes `cuda/12.9-cudnn9`.
 pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&ModuleSuffix>) -> Vec<LmodModule> {
+    // `lock.stack.cuda` lists the locked toolkit versions, the default one first.
     let series_word = lock
         .stack
         .cuda
@@ -138,6 +139,7 @@ impl ModuleTree {
         }
         // Every export contains `cuda-exec`, so a folder without it belongs to someone else.
         if folder.exists() && !folder.join("bin/cuda-exec").exists() {
+            // `false` says that cudabox did not write the folder.
             return Err(files::overwrite_error(&folder, false));
         }
         if file.exists()
@@ -170,7 +172,7 @@ impl ModuleTree {
 
         for (position, module) in modules.iter().enumerate() {
             let new_dir = staging.path().join(format!("new-{position}"));
-            // The first toolkit is the image's default one.
+            // The first toolkit is the image's default one. Only its module gets cuDNN and NCCL.
             let is_default = position == 0;
             let arguments = [
                 format!("/usr/local/cuda-{}", module.series),
@@ -203,7 +205,9 @@ impl ModuleTree {
             };
             install().io_context("write", &app_dir)?;
 
+            // The headline lists the main versions, such as `CUDA 13.0.2, cuDNN 9.14.0.64`.
             let description = format!("{} on {}", lock.headline(), recipe.os);
+            // A signed file contains its own checksum, so that a later export can detect edits.
             overwrite.write_signed(
                 &self.modulefile_path(module),
                 &modulefile(module, &origin_note(recipe), &description),

@@ -37,6 +37,7 @@ pub fn output_file(out: &Path, name: &str) -> PathBuf {
 
 /// Fails if the recipe would put a credential into its image.
 pub fn refuse_credentials(recipe: &Recipe) -> Result<()> {
+    // The record is the copy of the recipe that is stored in the image.
     recipe.refuse_credentials_in_record()?;
     // The files that a stage copies do not go into the image, so they are not searched.
     let mut without_stages = recipe.clone();
@@ -55,6 +56,7 @@ pub fn refuse_credentials_in_bundle(recipe: &Recipe) -> Result<()> {
 ///
 /// A file that a step copies by its own name is not searched, because the user means to copy it.
 fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
+    // `recipe.files()` returns the recipe's own YAML file and those that define its stages.
     let recipe_files: Vec<_> = recipe
         .files()
         .iter()

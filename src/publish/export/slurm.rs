@@ -120,6 +120,8 @@ fn here_document(name: &str, text: &str) -> String {
 /// `checks.sh` defines, such as `toolkit`, `framework` or `own`, which runs a recipe's own check.
 fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
     let cuda = &recipe.cuda;
+    // The profile says how much of the toolkit is installed. Its libraries are the math libraries,
+    // such as cuBLAS.
     let has_nvcc = cuda.profile.has_nvcc();
     let cublas = if cuda.profile.has_libraries() {
         " cublas"
@@ -129,6 +131,8 @@ fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
     let cudnn = if recipe.cudnn.is_some() { " cudnn" } else { "" };
     let nccl = if recipe.nccl.is_some() { " nccl" } else { "" };
 
+    // The arguments are `SUFFIX HAS_NVCC PROBE...`. The default toolkit's checks have no suffix in
+    // their names.
     let mut lines = vec![format!(
         "toolkit '' {has_nvcc} hello device-query{cublas}{cudnn}{nccl}"
     )];
@@ -145,6 +149,7 @@ fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
     }
     for check in &recipe.checks {
         let name = shell_join([&*check.name]);
+        // `strict_script` rewrites the script so that no later command hides an earlier failure.
         let script = shell_join([&*strict_script(&check.run)]);
         lines.push(format!(
             "own {name} {} {} {script}",

@@ -5,6 +5,9 @@
 //! A recipe is the user's YAML description of an image. The lock is the file that records the
 //! version and hash of every package in the image. A component is one item of the SBOM, and a purl
 //! is a package URL such as `pkg:pypi/torch@2.9.1`.
+//!
+//! An extension is a Python package that does not come from an index as a wheel, such as one that
+//! is built from source. A `Blob` is the size and hash of a file, not its content.
 
 #[cfg(test)]
 mod tests;
@@ -69,6 +72,7 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
 
 /// Derives a UUID from the document's hash. Version 8 is the UUID version for custom contents.
 fn serial_number(document: &Value) -> String {
+    // The first literal `8` is the UUID's version, and the second is its variant.
     let hex = Sha256::of(document.to_string()).to_string();
     format!(
         "urn:uuid:{}-{}-8{}-8{}-{}",
@@ -107,6 +111,8 @@ fn locked_package_components(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
         components.push(deb_component(recipe, &package_of_deb(deb), Some(deb)));
     }
     components.extend(lock.wheels.iter().map(locked_wheel_component));
+    // `as_source` describes an extension's source archive as if it were a wheel. It skips an
+    // extension whose version is known only after building.
     for source in lock
         .extensions
         .iter()
@@ -140,7 +146,8 @@ fn installed_package_components(
     }
 
     // Wheels that provide the CUDA toolkit are only unpacked, so they leave no metadata in the
-    // image. pip's own wheel is also outside `VENV_LAYER`, but it is installed normally.
+    // image. They are recognised by being outside `VENV_LAYER`, the layer of the recipe's Python
+    // packages. pip's own wheel is also outside that layer, but it is installed normally.
     let toolkit_wheels = lock
         .wheels
         .iter()
@@ -184,6 +191,7 @@ fn file_component(file: &LockedFile) -> Value {
 
 fn deb_component(recipe: &Recipe, package: &InstalledPackage, locked: Option<&Deb>) -> Value {
     let distro = format!("{}-{}", distro_name(recipe), recipe.os.release);
+    // `package.source` is the deb's source package, which security advisories refer to.
     let qualifiers: Vec<_> = [
         ("arch", package.arch.as_ref()),
         ("distro", Some(&distro)),
@@ -192,6 +200,8 @@ fn deb_component(recipe: &Recipe, package: &InstalledPackage, locked: Option<&De
     .into_iter()
     .filter_map(|(key, value)| Some(format!("{key}={}", purl_escape(value?))))
     .collect();
+    // `deb.repository` is set for a package from an apt source that the recipe adds. `deb.source`
+    // is the package's origin, such as NVIDIA.
     let vendor = match locked.map(|deb| (&deb.repository, deb.source)) {
         Some((Some(repository), _)) => repository.to_string(),
         Some((_, Origin::Nvidia)) => "nvidia".into(),
