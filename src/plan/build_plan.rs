@@ -28,7 +28,8 @@ const PARALLELISM_VARIABLES: [&str; 4] = [
 /// The plan of one `cudabox build`. It is made before anything is built, so that a missing file is
 /// reported at once and not after an hour of compiling.
 pub struct BuildPlan {
-    /// The name of the matrix entry, for messages.
+    /// The name of the matrix entry, for messages. A matrix is a recipe file that expands into
+    /// several recipes, called entries.
     pub entry: Option<String>,
     /// The stages that the image copies from. Each comes after the stages that it needs.
     pub stages: Vec<(Ident, ImageBuild)>,
@@ -91,8 +92,8 @@ impl ImageBuild {
     fn new(locked: &LockedRecipe, compiler_stage: Option<&LockedRecipe>) -> Result<Self> {
         // `None`: a build has no output folder that `copy` steps must leave out.
         let plan = locked.plan(None)?;
-        // There are at most two: the key is `true` for the compiler stage and `false` for this
-        // image.
+        // The plans of the images that compile wheels, by whether the image is the separate
+        // compiler stage (`true`) or this image itself (`false`).
         let mut compiler_plans = BTreeMap::new();
         let mut compilations = Vec::new();
         for extension in &plan.extensions {
@@ -138,6 +139,8 @@ fn wheel_key(
     LockedRecipe { recipe, lock, .. }: &LockedRecipe,
 ) -> CacheKey {
     let spec = &extension.spec;
+    // `blob` is the size and hash of the source. `against` names the build requirements that the
+    // image itself installs, and `tools` are the other build requirements.
     let LockedExtension {
         blob,
         against,

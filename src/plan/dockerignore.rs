@@ -151,6 +151,8 @@ fn normalize(pattern: &str) -> String {
     names.join("/")
 }
 
+/// Translates a pattern to a regular expression, such as `^(.*/)?[^/]*\.pem$` for `**/*.pem`.
+/// Returns `None` if the pattern ends in a lone backslash.
 fn to_regex(pattern: &str) -> Option<String> {
     // A leading `**` matches part of a name only if plain text follows, as in `**.pem`.
     if let Some(ending) = pattern

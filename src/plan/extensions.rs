@@ -3,7 +3,8 @@
 //!
 //! An extension is a Python package that is built from source, such as a PyTorch CUDA extension. An
 //! implicit sdist is a source distribution that is built only because its index has no wheel. A
-//! lock records the exact versions and hashes of everything that a recipe installs.
+//! lock records the exact versions and hashes of everything that a recipe installs. The stack is
+//! the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
 
 use std::collections::HashMap;
 

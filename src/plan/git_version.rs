@@ -145,6 +145,7 @@ impl GitVersion {
             let Ok(described) = query(&[&["describe", "--long"], filter].concat()) else {
                 continue;
             };
+            // The output is `TAG-DISTANCE-gHASH`, such as `v1.2-5-gabc1234`.
             let [_, distance, name] = described.rsplitn(3, '-').collect::<Vec<_>>()[..] else {
                 continue;
             };
@@ -206,6 +207,7 @@ impl GitVersion {
             .iter()
             .map(|name| format!("{}\n", checkout.join(name).display()))
             .collect();
+        // The output has one line for each file: the id of its git object.
         let blobs = run(
             &["hash-object", "-w", "--no-filters", "--stdin-paths"],
             &paths,
@@ -214,6 +216,7 @@ impl GitVersion {
             let mode = files::world_readable_mode(
                 files::is_executable(&checkout.join(name)) != flips_mode,
             );
+            // git writes a regular file's mode as 100644 or 100755.
             format!("100{mode:o} {blob}\t{name}\0")
         };
         let tracked = || names.iter().zip(blobs.lines());
@@ -235,6 +238,8 @@ impl GitVersion {
         )?;
 
         let identity = format!("cudabox <> {} +0000", self.time);
+        // In `git fast-import`, `data 0` is an empty message. The line `M 040000 TREE ""` sets the
+        // root folder of the last commit.
         let commit = format!("commit {BRANCH}\ncommitter {identity}\ndata 0\n");
         run(
             &["fast-import", "--quiet"],

@@ -38,6 +38,7 @@ pub struct ImagePlan {
     pub nvidia_key: Option<String>,
     /// The recipe's apt sources, each with its public key if there is a lock.
     pub apt_sources: Vec<(AptSource, Option<String>)>,
+    /// Python's major.minor version, such as 3.12.
     pub python: PythonVersion,
     /// The platform for which the locked wheels are downloaded.
     pub platform: Platform,

@@ -15,6 +15,7 @@ impl LocalFiles {
         for (entry, kind) in &self.entries {
             let path = self.root.join(entry);
             times.push(match kind {
+                // A generated file is read from somewhere other than `root`.
                 LocalFileKind::File { .. } if self.source(entry) == path => Some(
                     fs::metadata(&path)
                         .and_then(|file| file.modified())

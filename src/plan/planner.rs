@@ -4,7 +4,7 @@
 //! versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A lock records the exact
 //! versions and hashes of everything that a recipe installs. A stage is a helper image that the
 //! main image copies files from. The compiler stage is the stage that builds Python packages from
-//! source.
+//! source. An extension is such a package. A series is a major.minor version, such as 12.9.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -109,6 +109,7 @@ pub fn plan_stages(
     let mut extensions = recipe
         .self_and_stages()
         .flat_map(|recipe| &recipe.extensions);
+    // These source distributions are built only because their index has no wheel.
     let mut sdists = lock
         .into_iter()
         .flat_map(Lock::with_stages)
@@ -151,6 +152,8 @@ pub fn copied_files(recipe: &Recipe) -> Result<Vec<LocalFiles>> {
     Ok(copies)
 }
 
+/// Returns the packages and apt sources of the base system, if cudabox assembles it from debs
+/// instead of pulling an image.
 fn bootstrap(recipe: &Recipe, lock: &Lock) -> Option<Bootstrap> {
     if recipe.base != Base::Bootstrap {
         return None;

@@ -48,6 +48,7 @@ pub fn suites(os: &Distro) -> [(Origin, String); 3] {
 /// Returns the `sources.list` of a bootstrapped image. It has public URLs, never a configured
 /// mirror.
 pub fn public_sources(os: &Distro, arch: Arch, date: Timestamp) -> String {
+    // A snapshot's `Release` file expires, so apt is told not to check its date.
     let line = |(origin, suite)| {
         let source = match origin {
             Origin::Debian => format!("[check-valid-until=no] {}", debian_snapshot("debian", date)),

@@ -33,6 +33,7 @@ pub struct ImageCopy {
 /// The files found at a path in another image.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ImageFiles {
+    /// The size and hash of the archive that contains the files.
     pub archive: Blob,
     /// For a single file, its name in the archive and the name in the step. They differ if the
     /// step names a symlink. It is `None` for the contents of a folder.

@@ -44,6 +44,7 @@ pub enum PlannedStep {
     },
     Download {
         from: RedactedUrl,
+        /// The file's size and hash, if there is a lock.
         blob: Option<Blob>,
         to: Destination,
         executable: bool,
@@ -96,7 +97,8 @@ fn plan_step(
         recipe::Step::Copy { from, mut to, span } => {
             let files =
                 LocalFiles::gather(&from, output_folder).map_err(|error| error.with_span(span))?;
-            // A file that is reached through a symlink keeps the symlink's name.
+            // A file that is reached through a symlink keeps the symlink's name. The only entry of
+            // `files` has the name of the symlink's target.
             if let Some(name) = from.path.file_name()
                 && !files.is_folder
                 && name != files.entries[0].0

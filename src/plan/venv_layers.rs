@@ -1,5 +1,7 @@
 //! Splits the Python environment into several layers, so that changing a small package does not
 //! rebuild the gigabytes below it.
+//!
+//! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
 
 use super::Layer;
 use super::layers::{DuplicateLibraries, LayerSpec};

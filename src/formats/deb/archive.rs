@@ -63,9 +63,8 @@ fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(Str
 }
 
 /// Lists the packages that a local `.deb` provides: the repository inside it if it is one of
-/// NVIDIA's installers, or else the package itself.
-///
-/// Each package's path is where the installer unpacks it, or `.` for the file itself.
+/// NVIDIA's installers, or else the package itself. `blob` is the size and hash of that file. Each
+/// package's path is where the installer unpacks it, or `.` for the file itself.
 pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebPackage>> {
     let parse =
         |text: &str| DebPackage::parse_all(text, Origin::Installer, arch).map_err(io::Error::other);
@@ -103,6 +102,7 @@ pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebP
 fn parallel_xz_decoder(compressed: impl Read) -> io::Result<impl Read> {
     let mut settings = liblzma::stream::MtStreamBuilder::new();
     let stream = settings
+        // The decoder uses fewer threads if four would need more than 128 MiB.
         .threads(4)
         .memlimit_threading(128 << 20)
         .memlimit_stop(u64::MAX)

@@ -105,22 +105,24 @@ fn parse(signed_file: &[u8]) -> Result<Cleartext, String> {
     Cleartext::parse(signed_file).ok_or_else(|| "it is not a signed file".into())
 }
 
-/// Verifies that `key` or one of its subkeys made the signature, and returns whether that signer is
-/// still valid, which means neither expired nor revoked.
+/// Verifies that the certificate's primary key or one of its subkeys made the signature. Returns
+/// whether that signer is still valid, which means neither expired nor revoked.
 fn verify_signer(
     message: &Cleartext,
     signature: &Signature,
-    key: &Certificate,
+    certificate: &Certificate,
     now: jiff::Timestamp,
 ) -> Result<bool, SignatureFailure> {
-    let mut result = message.verify(signature, &key.primary).map(|()| true);
-    for subkey in &key.subkeys {
+    let mut result = message
+        .verify(signature, &certificate.primary)
+        .map(|()| true);
+    for subkey in &certificate.subkeys {
         if result.is_ok() {
             break;
         }
         match message
             .verify(signature, &subkey.key)
-            .and_then(|()| subkey.bindings(&key.primary))
+            .and_then(|()| subkey.bindings(&certificate.primary))
         {
             Ok(bindings) => result = Ok(is_key_valid(&subkey.key, &bindings, now)),
             Err(SignatureFailure::Invalid) => {}
@@ -128,11 +130,11 @@ fn verify_signer(
         }
     }
     let is_signer_valid = result?;
-    if is_certificate_valid(key, now) {
+    if is_certificate_valid(certificate, now) {
         return Ok(is_signer_valid);
     }
     // A key whose self-signature cannot be checked must not be reported as expired.
-    let unsupported = key
+    let unsupported = certificate
         .self_signatures()
         .filter_map(Result::err)
         .find(|failure| *failure != SignatureFailure::Invalid);
@@ -158,6 +160,8 @@ fn is_key_valid(key: &PgpPublicKey, bindings: &[&Signature], now: jiff::Timestam
     !is_revoked && newest.is_some_and(|newest| !has_expired(key.created, newest.key_lifetime, now))
 }
 
+/// Returns whether `lifetime` seconds have passed since the Unix time `created`. A lifetime that is
+/// missing or zero never ends.
 fn has_expired(created: u32, lifetime: Option<u32>, now: jiff::Timestamp) -> bool {
     lifetime.is_some_and(|seconds| {
         seconds != 0 && now.as_second() >= i64::from(created) + i64::from(seconds)

@@ -168,6 +168,7 @@ impl DebPackage {
 
     /// Parses a line that [`Self::to_line`] wrote.
     pub fn from_line(line: &str, origin: Origin, arch: Arch) -> Option<Self> {
+        // A line has six fields, and three more if the package has a file.
         let mut fields = line.splitn(9, '\t');
         let mut next_field = || fields.next();
         Some(Self {

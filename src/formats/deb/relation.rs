@@ -7,8 +7,8 @@ use super::is_package_name;
 use crate::model::DebVersion;
 use crate::model::facts::Arch;
 
-/// Each operator, with the results of comparing a version to the bound that satisfy it. Bare `<`
-/// and `>` are obsolete spellings.
+/// Each operator, with the results of `version.cmp(bound)` that it accepts. Bare `<` and `>` are
+/// obsolete spellings of `<=` and `>=`.
 const OPERATORS: [(&str, &[Ordering]); 7] = [
     ("<<", &[Less]),
     ("<=", &[Less, Equal]),

@@ -92,6 +92,7 @@ pub fn verify(
     let mut value = PacketReader(value);
     match key.algorithm {
         RSA | RSA_SIGN_ONLY => {
+            // An RSA key is its modulus `n` and its exponent `e`.
             let n = integer(&mut material)?;
             let e = integer(&mut material)?;
             verify_rsa(
@@ -108,6 +109,7 @@ pub fn verify(
                     .ok_or(SignatureFailure::Invalid)?,
             );
             let point = integer(&mut material)?;
+            // The signature is two integers, which the standards call `r` and `s`.
             let r = integer(&mut value)?;
             let s = integer(&mut value)?;
             match (key.algorithm, curve.as_str(), point) {
@@ -177,8 +179,10 @@ fn verify_ecdsa(
             [0x80..=0xff, ..] => &[0],
             _ => &[],
         };
+        // 0x02 is DER's tag for an integer.
         integers.extend([&[0x02, (sign.len() + digits.len()) as u8], sign, digits].concat());
     }
+    // In DER, 0x81 precedes a length from 128 to 255, and 0x30 is the tag for a sequence.
     let long_length_prefix: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };
     let sequence = [
         &[0x30],

@@ -27,6 +27,7 @@ pub fn decode(block: &str, label: &str) -> Option<Vec<u8>> {
         .lines()
         .map(str::trim_ascii)
         .filter(|line| !line.is_empty());
+    // Headers such as `Version: 1` come first. The checksum is `=` and four Base64 characters.
     let mut lines: Vec<_> = lines.skip_while(|header| header.contains(':')).collect();
     lines.pop_if(|checksum| checksum.len() == 5 && checksum.starts_with('='));
     BASE64_STANDARD.decode(lines.concat()).ok()
@@ -51,6 +52,7 @@ pub fn encode(bytes: &[u8], label: &str) -> String {
 
 /// Returns the armour's CRC-24 checksum (RFC 9580, section 6.1).
 fn crc24(bytes: &[u8]) -> u32 {
+    // The RFC prescribes this initial value and the generator polynomial 0x1864cfb.
     let mut crc = 0xb7_04ce;
     for byte in bytes {
         crc ^= u32::from(*byte) << 16;

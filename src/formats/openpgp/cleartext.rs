@@ -19,6 +19,8 @@ impl Cleartext {
     /// message or follows its signatures.
     pub fn parse(file: &[u8]) -> Option<Self> {
         let file = str::from_utf8(file).ok()?;
+        // The signature block starts at the next line that begins with five dashes. Such a line in
+        // the text itself is escaped with `- `.
         let (message, signature_block) = file.split_at_checked(file.find("\n-----")? + 1)?;
         let mut lines = message.lines();
         if lines.next()?.trim_ascii_end() != armour::begin_line("SIGNED MESSAGE") {

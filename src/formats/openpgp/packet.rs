@@ -14,10 +14,10 @@ pub const PADDING: u8 = 21;
 pub const FIRST_OPTIONAL: u8 = 40;
 
 /// A cursor over the bytes that remain to be read. Each method returns `None` if they run out.
-pub struct PacketReader<'byte3>(pub &'byte3 [u8]);
+pub struct PacketReader<'a>(pub &'a [u8]);
 
-impl<'byte3> PacketReader<'byte3> {
-    pub fn take(&mut self, count: usize) -> Option<&'byte3 [u8]> {
+impl<'a> PacketReader<'a> {
+    pub fn take(&mut self, count: usize) -> Option<&'a [u8]> {
         self.0.split_off(..count)
     }
 
@@ -35,14 +35,16 @@ impl<'byte3> PacketReader<'byte3> {
     }
 
     /// Reads a length of `width` bytes, and then that many bytes.
-    pub fn length_prefixed(&mut self, width: usize) -> Option<&'byte3 [u8]> {
+    pub fn length_prefixed(&mut self, width: usize) -> Option<&'a [u8]> {
         let count = self.number(width)?;
         self.take(count as usize)
     }
 
     /// Reads a length of one, two or five bytes, as packets and subpackets encode it, and then that
     /// many bytes.
-    pub fn variable_length_prefixed(&mut self) -> Option<&'byte3 [u8]> {
+    pub fn variable_length_prefixed(&mut self) -> Option<&'a [u8]> {
+        // A first byte below 192 is the length itself, and 255 announces four length bytes. Any
+        // other starts a two-byte length, which counts from 192.
         let count = match self.number(1)? {
             first @ 0..192 => first,
             255 => self.number(4)?,
@@ -52,7 +54,7 @@ impl<'byte3> PacketReader<'byte3> {
     }
 
     /// Reads a multiprecision integer, and returns its bytes without leading zeros.
-    pub fn integer(&mut self) -> Option<&'byte3 [u8]> {
+    pub fn integer(&mut self) -> Option<&'a [u8]> {
         let bits = self.number(2)?;
         let mut magnitude = self.take(bits.div_ceil(8) as usize)?;
         while let [0, rest @ ..] = magnitude {
@@ -81,6 +83,7 @@ impl Packet {
         // current format, a length byte from 224 to 254 starts a partial length.
         let (tag, body) = match first >> 6 {
             0b10 => (
+                // Four bits are the tag. The lowest two select a length of 1, 2 or 4 bytes.
                 (first >> 2) & 0x0f,
                 reader.length_prefixed(*[1, 2, 4].get(usize::from(first & 3))?)?,
             ),
@@ -101,6 +104,7 @@ impl Packet {
         let length = self.body.len() as u32;
         let [byte3, byte2, byte1, byte0] = length.to_be_bytes();
         if self.has_legacy_header {
+            // The top bits are 0b10. The lowest two say that the length has 1, 2 or 4 bytes.
             let first = 0x80 | (self.tag << 2);
             match length {
                 0..0x100 => output.extend([first, byte0]),
@@ -108,6 +112,7 @@ impl Packet {
                 _ => output.extend([first | 2, byte3, byte2, byte1, byte0]),
             }
         } else {
+            // The top bits are 0b11. The length has 1, 2 or 5 bytes.
             output.push(0xc0 | self.tag);
             match length {
                 0..192 => output.push(byte0),

@@ -77,6 +77,7 @@ impl Signature {
         signature.read_subpackets(reader.length_prefixed(length_width)?, true)?;
         let hashed = body.get(..body.len() - reader.0.len())?;
         let length = u32::try_from(hashed.len()).ok()?.to_be_bytes();
+        // The RFC prescribes the byte 0xff in the trailer (section 5.2.4).
         signature.trailer = [hashed, &[signature.version, 0xff], &length].concat();
         signature.read_subpackets(reader.length_prefixed(length_width)?, false)?;
         // Skip the digest's first two bytes, which are not signed and prove nothing.
@@ -97,6 +98,7 @@ impl Signature {
         let kind = *reader.length_prefixed(1)?.first()?;
         Some(Self {
             kind,
+            // The next eight bytes are the issuer's key ID.
             issuers: vec![reader.take(8)?.to_vec()],
             ..self
         })
@@ -108,10 +110,12 @@ impl Signature {
         let mut reader = PacketReader(area);
         while !reader.0.is_empty() {
             let (first, data) = reader.variable_length_prefixed()?.split_first()?;
+            // The top bit marks a critical subpacket, which a verifier must understand.
             let (kind, is_critical) = (first & 0x7f, first & 0x80 != 0);
             let seconds = || data.try_into().ok().map(u32::from_be_bytes);
             match kind {
                 ISSUER_KEY_ID => self.issuers.push(data.to_vec()),
+                // The first byte is the key's version.
                 ISSUER_FINGERPRINT => self.issuers.push(data.get(1..)?.to_vec()),
                 EMBEDDED_SIGNATURE => _ = self.embedded.get_or_insert_with(|| data.to_vec()),
                 _ if !is_hashed => {}

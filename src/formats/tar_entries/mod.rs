@@ -127,6 +127,7 @@ impl TarEntry {
             if name.len() > field.len() {
                 let long_name = [name, &b"\0"[..]].concat();
                 Self::new(
+                    // GNU tar gives this fixed name to the extra entry that carries a long name.
                     "././@LongLink",
                     header(long_name_type, long_name.len() as u64, false),
                 )

@@ -142,6 +142,7 @@ fn parse_entry(
         new_header.set_device_major(raw_header.device_major()?.unwrap_or_default())?;
         new_header.set_device_minor(raw_header.device_minor()?.unwrap_or_default())?;
     }
+    // Only extended attributes are kept. Their pax keys are `SCHILY.xattr.NAME`.
     records.retain(|key, _| {
         key.strip_prefix("SCHILY.xattr.")
             .is_some_and(belongs_to_image)

@@ -65,6 +65,7 @@ impl PackageMetadata {
             project,
             build_system,
         } = match &sdist.pyproject {
+            // U+FEFF is a byte order mark.
             Some(text) => toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
                 io::Error::other(format!("its pyproject.toml: {}", error.message()))
             })?,

@@ -59,6 +59,7 @@ impl ProvidedPackage {
     /// Returns the extras that the requirements mention, such as `test` for `pytest; extra ==
     /// 'test'`.
     fn extras(&self) -> BTreeSet<String> {
+        // Matches `extra == 'test'`, and captures `test`.
         static EXTRA: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r#"extra *== *['"]([\w.-]+)"#).expect("a literal pattern"));
         let matches = self

@@ -89,6 +89,8 @@ impl Sdist {
 
     /// Records one file of the archive. `path` is relative to the project's folder.
     fn add(&mut self, path: &str, content: &mut dyn Read) -> io::Result<()> {
+        // Matches `CUDAExtension`, `nvcc`, and CMake calls such as `project(x LANGUAGES CUDA)` or
+        // `enable_language(CUDA)`.
         static NVCC: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"CUDAExtension|nvcc|(?i:(enable_language|project) *\([^)]*\bCUDA\b)")
                 .expect("a literal pattern")
@@ -128,6 +130,7 @@ impl Sdist {
     }
 
     pub fn imports_torch(&self) -> bool {
+        // Matches a line that starts with `import torch` or `from torch`, even if it is indented.
         static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"(?m)^[ \t]*(import|from) torch\b").expect("a literal pattern")
         });
@@ -166,8 +169,11 @@ impl Sdist {
     fn setup_requires(&self) -> Vec<String> {
         static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
             [
+                // A list in `setup.py`, such as `setup_requires=["a", "b"]`. Captures its inside.
                 r#"setup_requires['"]?\s*[=:]\s*[\[(]((?:\s|,|#.*|'[^'\n]*'|"[^"\n]*")*)[\])]"#,
+                // A comment, which captures nothing, or a quoted string, whose text is captured.
                 r#"#.*|'([^'\n]*)'|"([^"\n]*)""#,
+                // `setup_requires = a` in `setup.cfg`, with any indented lines that follow it.
                 r"(?m)^setup_requires[ \t]*=(.*(?:\n[ \t]+.*)*)",
             ]
             .map(|pattern| Regex::new(pattern).expect("a literal pattern"))

@@ -40,6 +40,7 @@ impl Platform {
         let Some(stem) = file.strip_suffix(".whl") else {
             return Some((0, 0));
         };
+        // A tag may list alternatives with dots, as in `py2.py3`.
         let [platforms, abi, pythons] = stem.rsplitn(4, '-').take(3).collect::<Vec<_>>()[..] else {
             return None;
         };
@@ -56,6 +57,7 @@ impl Platform {
 
     fn rank_python(&self, tag: &str, abi: &str) -> Option<u32> {
         let python_minor = self.python.minor();
+        // Returns 10 for the tag `cp310` and the prefix `cp3`, unless the image's Python is older.
         let supported_minor = |prefix| {
             tag.strip_prefix(prefix)?
                 .parse::<u32>()
@@ -81,6 +83,7 @@ impl Platform {
         let glibc_minor = match tag.strip_suffix(self.arch.uname())? {
             // A plain `linux` tag states no glibc version, so it ranks just above `any`.
             "linux_" => 1,
+            // These older tags stand for glibc 2.5, 2.12 and 2.17.
             "manylinux1_" => 5,
             "manylinux2010_" => 12,
             "manylinux2014_" => 17,

@@ -3,7 +3,7 @@
 //!
 //! The cache is cudabox's local store of downloaded packages. The layer builder assembles layers
 //! without a Dockerfile. An extension is a Python package that is built from source, such as a
-//! PyTorch CUDA extension.
+//! PyTorch CUDA extension. A blob is the size and SHA-256 hash of a file, not its content.
 
 use super::install::{
     InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install,

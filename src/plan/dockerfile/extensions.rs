@@ -80,10 +80,12 @@ impl DockerfileWriter<'_> {
             if !spec.is_built_in_separate_stage {
                 temporary_paths.push(BUILD_TOOLS_DIR);
                 if self.plan.is_locked {
+                    // `compile_commands` copies its requirements files there.
                     temporary_paths.push("/tmp/lists");
                 }
             }
             commands.push(format!("rm -rf {}", temporary_paths.join(" ")));
+            // The hadolint linter would warn about unpinned apt (DL3008) and pip (DL3013) packages.
             self.add_line("# hadolint ignore=DL3008,DL3013");
             self.add_step(name.as_ref(), syntax::run(None, &commands));
         }
@@ -113,9 +115,10 @@ impl DockerfileWriter<'_> {
             self.add_step("", syntax::copy(&from, &format!("/tmp/lists/{file}")));
             format!("-r /tmp/lists/{file}")
         };
+        // These are pip's arguments for the extension's source and for its build tools.
         let (source, tools) = match &extension.locked {
             Some(locked) => {
-                let source = match (&spec.source, locked.as_source()) {
+                let requirement = match (&spec.source, locked.as_source()) {
                     (ExtensionSource::Index(_), Some(sdist)) => sdist.requirement().to_string(),
                     _ => spec.requirement(locked.commit.as_ref().map(|commit| commit.as_str())),
                 };
@@ -129,7 +132,7 @@ impl DockerfileWriter<'_> {
                     copy_requirements("tools.txt", network::hashed_requirements(&locked.tools))
                 });
                 (
-                    copy_requirements("source.txt", format!("{source}{hash}\n")),
+                    copy_requirements("source.txt", format!("{requirement}{hash}\n")),
                     tools.map(|list| format!("--no-deps {list}")),
                 )
             }

@@ -96,6 +96,7 @@ fn check_not_edited(folder: &Path, new_checksums: &str) -> Result<()> {
     };
     let was_generated = fs::read(folder.join("Dockerfile"))
         .ok_or_log("read the existing Dockerfile")
+        // `SIGNATURE` is the comment with which every generated Dockerfile starts.
         .is_some_and(|bytes| bytes.starts_with(SIGNATURE.as_bytes()));
     Err(files::overwrite_error(&path, was_generated))
 }

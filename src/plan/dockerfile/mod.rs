@@ -5,7 +5,8 @@
 //!
 //! A plan describes an image as data: its layers, steps and settings. A stage is a helper image
 //! that the main image copies files from. A lock records the exact versions and hashes of
-//! everything that a recipe installs.
+//! everything that a recipe installs. An extension is a Python package that is built from source. A
+//! blob is the size and SHA-256 hash of a file, not its content.
 
 mod apt_sources;
 pub mod cached;
@@ -94,6 +95,7 @@ pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> RenderedDo
         let is_compiler_stage = name.as_str() == EXTENSIONS_STAGE;
         let mut stage_writer = DockerfileWriter::for_stage(name, stage);
         stage_writer.write_downloaded_layers();
+        // The argument says whether to install the wheels after compiling them.
         stage_writer.write_extensions(!is_compiler_stage);
         if !stage.steps.is_empty() && !is_compiler_stage {
             stage_writer.write_steps(InputSource::Network);
@@ -105,6 +107,7 @@ pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> RenderedDo
     writer.write_downloaded_layers();
     writer.write_extensions(true);
     writer.write_steps(InputSource::Network);
+    // The records are the copies of the recipe and its lock that the image stores.
     writer.write_metadata(&plan.records);
     RenderedDockerfile {
         depth: max_stage_depth.max(writer.depth()),
@@ -118,6 +121,7 @@ pub fn render_packages(plan: &ImagePlan, outputs: &StageOutputs) -> RenderedDock
     for layer in cached::layers(plan, outputs) {
         writer.write_layer(&layer, cached::layer_run);
     }
+    // A bootstrapped base is assembled from debs, so cudabox provides its `sources.list`.
     if let Some(bootstrap) = &plan.bootstrap {
         writer.start_block("apt's sources");
         writer.copy_asset(&bootstrap.sources_list);

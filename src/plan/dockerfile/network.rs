@@ -2,7 +2,8 @@
 //! versions and check the hashes of files and wheels.
 //!
 //! A lock records the exact versions and hashes of everything that a recipe installs. A publisher
-//! is a download site, such as NVIDIA's. A local installer is a `.deb` that contains other debs.
+//! is a download site, such as NVIDIA's. A local installer is a `.deb` that contains other debs. A
+//! blob is the size and SHA-256 hash of a file, not its content.
 
 use std::collections::BTreeSet;
 
@@ -120,7 +121,8 @@ pub(super) fn download(url: &str, to: &str, blob: Option<Blob>) -> String {
     )
 }
 
-/// Returns the quoted URL of a folder of PyTorch's index, and declares the index's build argument.
+/// Returns the quoted URL of the folder `variant`, such as `cu128`, of PyTorch's index. Also
+/// declares the index's build argument.
 pub(super) fn torch_index(writer: &mut DockerfileWriter, variant: &str) -> String {
     writer.declare_argument(format!("TORCH_INDEX={TORCH_INDEX}"));
     format!("\"${{TORCH_INDEX}}/{variant}\"")
@@ -134,6 +136,7 @@ pub(super) fn named_index(writer: &mut DockerfileWriter, index_name: &Ident) -> 
     }
     let name = format!("INDEX_{}", index_name.to_env_name());
     writer.declare_argument(name.clone());
+    // `${NAME:?}` makes the shell fail if the build argument is not set.
     format!("\"${{{name}:?}}\"")
 }
 

@@ -1,6 +1,7 @@
 //! Writes the recipe's variables, its steps and the image's container settings.
 //!
-//! A stage is a helper image that the main image copies files from.
+//! A stage is a helper image that the main image copies files from. A blob is the size and SHA-256
+//! hash of a file, not its content.
 
 use std::time::Duration;
 
@@ -87,6 +88,7 @@ impl DockerfileWriter<'_> {
                 self.add_line(syntax::env(variable));
             }
         }
+        // `number` counts only the steps that the recipe lists.
         for (title, number, step) in plan.titled_steps() {
             self.start_block(&title);
             let instruction = self.instruction(step, &format!("step-{number}"), input_source);

@@ -2,7 +2,8 @@
 //! lists.
 //!
 //! A lock records the exact versions and hashes of everything that a recipe installs. A redist
-//! manifest is NVIDIA's JSON list of the archives in a release.
+//! manifest is NVIDIA's JSON list of the archives in a release. A series is a major.minor version,
+//! such as 12.9.
 
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
@@ -33,6 +34,7 @@ pub(super) fn install_unlocked(
     let spec = &layer.spec;
     let mut packages: Vec<_> = spec.apt.iter().map(ToString::to_string).collect();
     if let Some(library) = &spec.library {
+        // These are apt patterns, such as `libnccl*` and `/^2.27[.-].*cuda12/`.
         let (names, versions) = &library.pin;
         install.debs.push(
             shell!(
@@ -137,11 +139,13 @@ fn download_redist(writer: &mut DockerfileWriter, redist: &Redist) -> Vec<String
     let manifest_url = publisher_url(
         writer,
         Publisher::Nvidia,
+        // The releases are ordered best first.
         &redist.manifest(&redist.releases[0]),
     );
     let archive_url = publisher_url(
         writer,
         Publisher::Nvidia,
+        // The shell script sets `$path` to each archive's path in the manifest.
         &format!("{}/$path", redist.folder()),
     );
     let components: Vec<_> = redist
@@ -222,6 +226,7 @@ fn install_wheels(
     } else {
         String::new()
     };
+    // A variant is a folder of PyTorch's index, such as `cu128`.
     if let Some(variant) = &wheels.torch_index {
         let projects = torch_index_projects(wheels);
         let torch_packages: Vec<_> = wheels

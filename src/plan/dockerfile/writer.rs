@@ -176,6 +176,7 @@ impl<'a> DockerfileWriter<'a> {
     /// Writes all package layers, with commands that download their packages.
     pub fn write_downloaded_layers(&mut self) {
         let plan = self.plan;
+        // A bootstrapped base is one that cudabox assembles from debs instead of pulling an image.
         if let Some(bootstrap) = &plan.bootstrap {
             let mut layer = Layer {
                 debs: bootstrap.debs.clone(),
@@ -190,6 +191,7 @@ impl<'a> DockerfileWriter<'a> {
                 shell!("apt.sh", install_certificates, apt_install = APT_INSTALL).commands();
             sources.spec.before_debs.splice(..0, certificates);
             self.write_layer(&sources, |writer, layer| {
+                // The hadolint linter would warn that the certificates are not pinned.
                 writer.add_line("# hadolint ignore=DL3008");
                 LayerRun {
                     flags: None,

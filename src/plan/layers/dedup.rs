@@ -2,7 +2,8 @@
 //!
 //! The wheel's copy becomes a symlink to the toolkit's file of the same name, such as
 //! `libcublas.so.12`. A link to the fully versioned file would break when the toolkit's package is
-//! upgraded.
+//! upgraded. The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and
+//! frameworks.
 
 use super::VENV_DIR;
 use super::toolkit::home;

@@ -3,7 +3,8 @@
 //!
 //! An install method is where a library comes from: NVIDIA's debs, its wheels, or its
 //! redistributable (redist) archives. The stack is the set of versions chosen for a recipe: OS,
-//! CUDA, cuDNN, Python and frameworks.
+//! CUDA, cuDNN, Python and frameworks. A series is a major.minor version, such as 12.9. The profile
+//! says how much of the toolkit is installed, from `runtime` to `full`.
 
 use super::{
     AptLibrary, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, LibraryVersion, Redist,
@@ -26,6 +27,7 @@ pub fn cudnn_wheel(stack: &Stack) -> String {
 
 /// Returns the layer that installs cuDNN, unless the base image or a framework's wheel provides it.
 pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
+    // `shared` means that the cuDNN wheel among the Python packages serves the whole image.
     let cudnn = stack.cudnn.as_ref().filter(|cudnn| !cudnn.shared)?;
     let mut spec = LayerSpec {
         provides: Some(Component::Cudnn),
@@ -46,6 +48,7 @@ pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             if cudnn.wanted.version().is_some() {
                 versions.push(prefix_specifier(cudnn.wanted.version()));
             }
+            // `below` is the first release that is too new for a target GPU or a framework.
             if let Some(limit) = &cudnn.below {
                 versions.push(format!("<{limit}"));
             }
@@ -174,7 +177,8 @@ pub fn tensorrt_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     Some(spec)
 }
 
-/// Returns an apt regular expression that matches the versions that `requested` accepts.
+/// Returns an apt regular expression that matches the versions that `requested` accepts. For
+/// example, 2.27 with CUDA 12 gives `/^2.27[.-].*cuda12/`, which matches `2.27.3-1+cuda12.9`.
 fn apt_version_pattern<K: VersionKind>(
     requested: &VersionReq<K>,
     cuda_major: Option<u32>,
@@ -195,6 +199,8 @@ fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
     let cuda = stack.toolkit().version.clone();
     let cudnn_major = cudnn.version.major();
     let cuda_major = cuda.major();
+    // `below` is an upper bound, which an apt pattern cannot express. So if there is one, the
+    // pattern asks for the chosen version's series.
     let requested = if cudnn.below.is_some() {
         VersionReq::Prefix(cudnn.version.series())
     } else {
@@ -225,8 +231,8 @@ fn cudnn_manifests(stack: &Stack, cudnn: &ResolvedCudnn) -> Redist {
     let earlier_releases = CudnnRelease::all()
         .iter()
         .rev()
-        .filter(|row| row.cuda_majors.contains(&cuda_major))
-        .map(|row| &row.cudnn);
+        .filter(|release| release.cuda_majors.contains(&cuda_major))
+        .map(|release| &release.cudnn);
     let earlier_releases =
         earlier_releases.filter(|version| **version < cudnn.version && cudnn.admits(version));
     let three_part_version = |version: &CudnnVersion| {

@@ -2,7 +2,8 @@
 //!
 //! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
 //! torch's companions are packages such as torchvision, which are compiled against one torch
-//! release.
+//! release. A series is a major.minor version, such as 12.9. An extension is a Python package that
+//! is built from source.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::Requirement;
@@ -37,6 +38,7 @@ pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
                 .requirements
                 .push(requirement(numpy_for_torch(resolved)));
         }
+        // The framework's `spec` has the facts about its packaging, such as its project name.
         let spec = resolved.framework.spec();
         if spec.from_source {
             wheels
@@ -112,6 +114,7 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
         if resolved.framework == Framework::Torch {
             constraints.extend(companion_constraints(&resolved.versions));
         }
+        // The first series of triton whose import crashes Python once this TensorFlow is loaded.
         let crashing_triton = resolved
             .build
             .and_then(|build| build.crashing_triton.as_ref());
@@ -122,13 +125,15 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
         }
     }
     for line in &recipe.pip {
+        // Some projects load CUDA's libraries without installing them. This finds the range of
+        // releases that loads the toolkit's major version.
         let compatible =
             CudaDependent::for_cuda(line.name.as_ref(), stack.toolkit().version.major());
-        let compatible =
-            compatible.filter(|row| specifiers_overlap(&row.versions, &versions_of(line)));
-        constraints.extend(
-            compatible.map(|row| requirement_with_versions(&row.project, row.versions.clone())),
-        );
+        let compatible = compatible
+            .filter(|releases| specifiers_overlap(&releases.versions, &versions_of(line)));
+        constraints.extend(compatible.map(|releases| {
+            requirement_with_versions(&releases.project, releases.versions.clone())
+        }));
     }
     constraints
 }
@@ -137,23 +142,27 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
 /// releases are pure Python and work with any torch.
 fn companion_constraints(torch_versions: &VersionSpecifiers) -> Vec<Requirement> {
     let mut constraints = Vec::new();
-    for rows in TorchCompanion::all().chunk_by(|left, right| left.project == right.project) {
-        let Some(row) = TorchCompanion::newest_for(&rows[0].project, torch_versions) else {
+    for project_ranges in
+        TorchCompanion::all().chunk_by(|left, right| left.project == right.project)
+    {
+        let Some(companion) =
+            TorchCompanion::newest_for(&project_ranges[0].project, torch_versions)
+        else {
             continue;
         };
-        if row.declares_its_torch() {
+        if companion.declares_its_torch() {
             continue;
         }
-        let Some(bound) = upper_bound(&row.versions) else {
+        let Some(bound) = upper_bound(&companion.versions) else {
             continue;
         };
         let is_pinned = torch_versions.iter().any(is_pin);
-        let versions = if is_pinned && row.is_numbered_as_torch() {
+        let versions = if is_pinned && companion.is_numbered_as_torch() {
             torch_versions.clone()
         } else {
             bound.clone().into()
         };
-        constraints.push(requirement_with_versions(&row.project, versions));
+        constraints.push(requirement_with_versions(&companion.project, versions));
     }
     constraints
 }
@@ -194,6 +203,7 @@ fn framework_requirement(resolved: &ResolvedFramework, recipe_extras: &[String])
     let spec = resolved.framework.spec();
     let cuda_major = resolved.cuda_major;
     let name = spec.project.for_cuda(cuda_major);
+    // One extra makes the framework load the image's toolkit. The other installs CUDA as wheels.
     let extra = if resolved.uses_toolkit {
         spec.image_cuda_extra
     } else {

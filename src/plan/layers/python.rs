@@ -1,6 +1,8 @@
 //! Describes the layer that installs Python and creates the virtual environment.
 //!
-//! A standalone build is a prebuilt Python that does not come from the distribution.
+//! A standalone build is a prebuilt Python that does not come from the distribution. The stack is
+//! the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. The profile
+//! says how much of the toolkit is installed, from `runtime` to `full`.
 
 use super::{Asset, FILES_DIR, LayerFiles, LayerSpec, WheelRequirements, requirement};
 use crate::check::Stack;

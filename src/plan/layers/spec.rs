@@ -96,7 +96,7 @@ impl AptLibrary {
     }
 
     /// Returns whether a package is another part of this library, and so must have the same
-    /// version. Only TensorRT's packages are matched.
+    /// version. Only TensorRT's packages are matched, against the name patterns in `pin`.
     pub fn is_sibling(&self, name: &str) -> bool {
         matches!(self.version, LibraryVersion::Tensorrt(_))
             && self

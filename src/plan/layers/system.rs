@@ -2,7 +2,8 @@
 //! runtime reads.
 //!
 //! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A
-//! bootstrapped base is assembled from debs instead of pulled as an image.
+//! bootstrapped base is assembled from debs instead of pulled as an image. The profile says how
+//! much of the toolkit is installed, from `runtime` to `full`.
 
 use globset::Glob;
 

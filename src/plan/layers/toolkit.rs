@@ -4,7 +4,7 @@
 //! An install method is the source of a toolkit, such as NVIDIA's apt repository or a runfile. The
 //! stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. The
 //! home folder is the toolkit's root, such as `/usr/local/cuda-12.9`. `cuda-switch` is a script
-//! that selects one of several toolkits.
+//! that selects one of several toolkits. A series is a major.minor version, such as 12.9.
 
 use super::install_methods::ToolkitRequest;
 use super::{Asset, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, Publisher};
@@ -53,6 +53,7 @@ pub fn toolkit_layer(recipe: &Recipe, stack: &Stack, position: usize) -> LayerSp
     if toolkit.from == InstallMethod::Base {
         return spec;
     }
+    // The priority in `update-alternatives`, such as 129 for CUDA 12.9.
     let priority = series.major() * 10 + series.minor();
     let selected = self::home(stack.toolkit());
     let register_alternative = shell!(
@@ -79,28 +80,29 @@ fn default_toolkit_variables(
     linked_gcc: Option<&GccVersion>,
 ) -> Vec<(String, EnvValue)> {
     let mut variables = Vec::new();
-    let mut set = |name: &str, value| variables.push((name.to_owned(), value));
-    set("CUDA_HOME", EnvValue::text(DEFAULT_HOME));
-    set(
+    let mut add_variable = |name: &str, value| variables.push((name.to_owned(), value));
+    add_variable("CUDA_HOME", EnvValue::text(DEFAULT_HOME));
+    add_variable(
         "PATH",
         EnvValue::prepend_to_path(&format!("{DEFAULT_HOME}/bin")),
     );
+    // Only a toolkit with nvcc has a host compiler.
     if toolkit.gcc.is_some() {
-        set(
+        add_variable(
             "LIBRARY_PATH",
             EnvValue::text(format!("{DEFAULT_HOME}/lib64/stubs")),
         );
     }
     if let Some(gcc) = linked_gcc {
         for (name, program) in [("CC", "gcc"), ("CXX", "g++"), ("CUDAHOSTCXX", "g++")] {
-            set(
+            add_variable(
                 name,
                 EnvValue::text(format!("{DEFAULT_HOME}/bin/{program}")),
             );
         }
         // The distro's nvcc is outside the home folder, so it ignores the links there.
         if toolkit.from == InstallMethod::Distro && recipe.gcc.is_some() {
-            set(
+            add_variable(
                 "NVCC_PREPEND_FLAGS",
                 EnvValue::text(format!("-ccbin g++-{gcc}")),
             );

@@ -2,7 +2,8 @@
 //!
 //! A lock records the exact versions and hashes of everything that a recipe installs. An extension
 //! is a Python package that is built from source, such as a PyTorch CUDA extension. A stage is a
-//! helper image that the main image copies files from.
+//! helper image that the main image copies files from. A blob is the size and SHA-256 hash of a
+//! file, not its content.
 
 use super::{Deb, Lock, LockedDownload, LockedExtension, LockedFile, Wheel};
 use crate::formats::deb::Origin;

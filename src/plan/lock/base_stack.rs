@@ -46,7 +46,8 @@ impl BaseStack {
             let Some(version) = self.frameworks.get(&framework.to_string()) else {
                 continue;
             };
-            // NVIDIA's own builds have prerelease versions, which the tables do not describe.
+            // NVIDIA's own builds have prerelease versions, which cudabox's compatibility tables do
+            // not describe.
             let release = (!version.any_prerelease()).then(|| version.clone().without_local());
             request.from_base = true;
             request.version = release
@@ -54,6 +55,7 @@ impl BaseStack {
                 .into_iter()
                 .collect();
             if *framework == Framework::Torch && !request.version.is_empty() {
+                // A variant names torch's CUDA build, such as `cu128` for CUDA 12.8.
                 request.variant = self
                     .torch_cuda
                     .as_ref()
@@ -87,6 +89,7 @@ impl BasePins {
             .unwrap_or_default();
         pins.constraints.extend(constraints.map(String::from));
         let Some(lock) = stored_lock else { return pins };
+        // `asked` has the values from the recipe that the lock was made for, by recipe key.
         let inputs = |key: &str| lock.asked.get(key).into_iter().flatten().cloned();
         pins.requirements.extend(inputs("pip"));
         pins.constraints.extend(inputs("constraints"));

@@ -1,7 +1,8 @@
 //! Lists the differences between two locks.
 //!
 //! A lock records the exact versions and hashes of everything that a recipe installs. A stage is a
-//! helper image that the main image copies files from.
+//! helper image that the main image copies files from. An extension is a Python package that is
+//! built from source. A blob is the size and SHA-256 hash of a file, not its content.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

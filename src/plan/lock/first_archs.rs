@@ -7,9 +7,9 @@ use crate::model::facts::{CodeArch, Sm};
 use crate::model::version::CudaVersion;
 use crate::recipe::Recipe;
 
-/// The compute capabilities that nvcc supported according to that release's table, by CUDA major
-/// version and range of minor versions. This is part of the lock format, so corrections to the
-/// current table must not be applied here.
+/// The compute capabilities that nvcc supported according to cudabox 0.1.0. Each entry is a CUDA
+/// major version, its first and last minor version, and the capabilities (`86` means sm_86). This
+/// is part of the lock format, so corrections to the current table must not be applied here.
 const CAPABILITIES: [(u32, [u32; 2], &str); 9] = [
     (11, [0, 0], "35 37 50 52 53 60 61 62 70 72 75 80"),
     (11, [1, 3], "35 37 50 52 53 60 61 62 70 72 75 80 86"),
@@ -38,11 +38,12 @@ const CAPABILITIES: [(u32, [u32; 2], &str); 9] = [
 /// not newer than the GPU. For example, an sm_89 GPU gets sm_87 with CUDA 11.7. If there is none,
 /// the GPU's own is used.
 pub fn for_target_gpus(recipe: &Recipe, cuda: &CudaVersion) -> Vec<CodeArch> {
-    let row = CAPABILITIES.iter().find(|(major, [first, last], _)| {
+    let table_entry = CAPABILITIES.iter().find(|(major, [first, last], _)| {
         cuda.major() == *major && (*first..=*last).contains(&cuda.minor())
     });
     let supported = Vec::from_iter(
-        row.iter()
+        table_entry
+            .iter()
             .flat_map(|(.., list)| list.split(' '))
             .filter_map(|number| number.parse().ok().map(Sm)),
     );
@@ -55,6 +56,7 @@ pub fn for_target_gpus(recipe: &Recipe, cuda: &CudaVersion) -> Vec<CodeArch> {
         CodeArch {
             sm,
             suffix: None,
+            // If the compiled code cannot run on the GPU, PTX lets the driver compile it.
             ptx: !sm.cubin_runs_on(target),
         }
     };

@@ -1,13 +1,14 @@
 //! Defines the lock file format.
 //!
-//! A lock names its sources by role rather than by URL, so it works behind any mirror. It may come
-//! from someone else, so each value that reaches a Dockerfile has a type that validates it.
+//! A lock records the kind of each source, such as `nvidia` or `ubuntu`, rather than its URL, so it
+//! works behind any mirror. A lock may come from someone else, so each value that reaches a
+//! Dockerfile has a type that validates it.
 //!
 //! A stage is a helper image that the main image copies files from. An extension is a Python
 //! package that is built from source, such as a PyTorch CUDA extension. An implicit sdist is a
 //! source distribution that is built only because its index has no wheel. A matrix is a recipe file
 //! that expands into several recipes, called entries. A bootstrapped base is assembled from debs
-//! instead of pulled as an image.
+//! instead of pulled as an image. A blob is the size and SHA-256 hash of a file, not its content.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -333,6 +334,7 @@ pub fn format_of(source: &Arc<SourceText>) -> Result<u32> {
 /// Parses a lock file, and points any error at its position.
 pub fn parse<T: DeserializeOwned>(source: &Arc<SourceText>) -> Result<T> {
     toml::from_str(&source.text).map_err(|error| {
+        // git starts a merge conflict with this marker.
         let has_conflict = source.text.lines().any(|line| line.starts_with("<<<<<<<"));
         let reason = if has_conflict {
             "it holds an unfinished merge"

@@ -166,8 +166,8 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
         .collect()
 }
 
-/// Returns an extension's line. It must start with the source, which `resolve::extensions` reads
-/// back.
+/// Returns an extension's line. It must start with the source, which `resolve::python::extensions`
+/// reads back.
 fn extension_input(extension: &Extension) -> String {
     let extras = extension.extras.iter().map(|extra| format!(" [{extra}]"));
     let tools = extension
@@ -188,6 +188,7 @@ pub fn extension_lines<'a>(
     inputs: &'a LockInputs,
     name: &'a PackageName,
 ) -> impl Iterator<Item = &'a String> {
+    // A line starts with the package's name, as in `flash-attn==2.8.3`.
     let is_for_package =
         |line: &&String| line.split([' ', '=', '<', '>', '!', '~']).next() == Some(name.as_ref());
     inputs

@@ -62,6 +62,7 @@ impl Lockfile {
                 name: file.name.clone(),
                 text: file.text[range.clone()].into(),
             });
+            // Converts an error's position in this section to its position in the whole file.
             let relocate_error = |mut error: Error| {
                 if let Some(span) = &mut error.finding.span {
                     span.range = span.range.start + range.start..span.range.end + range.start;
@@ -106,6 +107,7 @@ impl Lockfile {
     pub fn of(&self, recipe: &Recipe) -> Option<&Lock> {
         self.0.get(lock_entry_name(recipe)).or_else(|| {
             let inputs = lock_inputs(recipe);
+            // `asked` has the recipe values that a lock was made for.
             self.0.values().find(|lock| lock.asked == inputs)
         })
     }

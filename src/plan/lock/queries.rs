@@ -19,39 +19,40 @@ impl Lock {
             python,
             ..
         } = &self.stack;
-        let mut rows = vec![("CUDA".into(), join_words(cuda, "and"))];
-        rows.extend(
+        let mut versions = vec![("CUDA".into(), join_words(cuda, "and"))];
+        versions.extend(
             cudnn
                 .iter()
                 .map(|version| ("cuDNN".into(), version.to_string())),
         );
-        rows.extend(
+        versions.extend(
             nccl.iter()
                 .map(|version| ("NCCL".into(), version.to_string())),
         );
-        rows.extend(
+        versions.extend(
             tensorrt
                 .iter()
                 .map(|version| ("TensorRT".into(), version.to_string())),
         );
-        rows.extend(
+        versions.extend(
             python
                 .iter()
                 .map(|version| ("Python".into(), version.to_string())),
         );
-        let framework_row = |wheel: &Wheel| {
+        let framework_version = |wheel: &Wheel| {
             Some((
                 Framework::of_wheel(wheel.name.as_ref())?.to_string(),
                 wheel.version.to_string(),
             ))
         };
-        rows.extend(self.wheels.iter().filter_map(framework_row));
+        versions.extend(self.wheels.iter().filter_map(framework_version));
+        // These frameworks were already installed in the base image.
         let base_frameworks = self.stack.base.iter().flat_map(|base| &base.frameworks);
-        rows.extend(
-            base_frameworks
-                .map(|(name, version)| (SafeName::sanitize(name).to_string(), version.to_string())),
-        );
-        rows
+        versions
+            .extend(base_frameworks.map(|(name, version)| {
+                (SafeName::sanitize(name).to_string(), version.to_string())
+            }));
+        versions
     }
 
     /// Returns a summary such as `CUDA 13.0.2, cuDNN 9.14.0.64, torch 2.11.0`.

@@ -4,7 +4,7 @@
 //! helper image that the main image copies files from. The compiler stage builds Python packages
 //! from source. Locking adds one if the image needs a compiler and the recipe declares no such
 //! stage. An implicit sdist is a source distribution that is built only because its index has no
-//! wheel.
+//! wheel. An extension is any Python package that is built from source.
 
 use super::{Lock, LockedExtension};
 use crate::formats::wheel::Toolchain;
@@ -29,6 +29,7 @@ impl Lock {
     pub fn implicit_sdists(&self) -> impl Iterator<Item = &LockedExtension> {
         self.extensions
             .iter()
+            // `needs` is the toolchain for the build, and only implicit sdists record one.
             .filter(|extension| extension.needs.is_some())
     }
 

@@ -5,7 +5,9 @@
 //!
 //! A lock records the exact versions and hashes of everything that a recipe installs. The stack is
 //! the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. `--as-is` locks
-//! a recipe despite compatibility errors.
+//! a recipe despite compatibility errors. A stage is a helper image that the main image copies
+//! files from. The lock inputs are the recipe's values that affect which packages are installed. A
+//! lock stores them in `asked`.
 
 use super::{Lock, error_in_stage, first_archs, inputs};
 use crate::check::{self, Stack, Verdict};
@@ -21,6 +23,7 @@ impl Lock {
     /// it was added later.
     pub fn verdict(&self, recipe: &Recipe) -> Verdict {
         let mut verdict = self.check_locked_stack(recipe);
+        // `env_judged` means that the recipe's `env` was checked when the lock was made.
         let becomes_warning = |finding: &Finding| {
             !(self.stack.as_is || (self.stack.env_judged && finding.cause == Cause::GpuHidden))
         };
@@ -38,6 +41,7 @@ impl Lock {
 
     /// Checks the recipe against the current tables, with every choice fixed to the locked one.
     fn check_locked_stack(&self, recipe: &Recipe) -> Verdict {
+        // Each toolkit is offered only its locked version.
         let available: Vec<_> = self
             .stack
             .cuda
@@ -57,6 +61,7 @@ impl Lock {
         }
         if let (Some(python), Some(version)) = (&mut stack.python, &self.stack.python) {
             python.version = version.clone();
+            // Only a standalone Python, which is not the distro's, has a file in this layer.
             python.standalone = self.files.iter().any(|file| file.layer == "python");
         }
         if !self.stack.archs.is_empty() {
@@ -81,6 +86,8 @@ impl Lock {
                 .map(|arch| SafeName::sanitize(&arch.to_string()))
                 .collect();
         }
+        // `evaluation` has what the recipe's YAML was interpreted with: the version of the rules
+        // for `python.project`, and the base image's values for keys that the recipe leaves out.
         self.stack.project_reader = recipe.evaluation.project_reader.map(|reader| reader as u32);
         if recipe.evaluation.base != Default::default() {
             self.stack.base.get_or_insert_default().answers = Some(recipe.evaluation.base.clone());

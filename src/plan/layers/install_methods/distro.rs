@@ -1,6 +1,7 @@
 //! Installs a toolkit from Debian's or Ubuntu's own packages.
 //!
-//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`. The home is the
+//! toolkit's root folder, such as `/usr/local/cuda-12.9`.
 
 use super::ToolkitRequest;
 use crate::model::shell::shell;

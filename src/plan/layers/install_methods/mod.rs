@@ -3,7 +3,8 @@
 //! Every method leaves the toolkit in `/usr/local/cuda-X.Y`, with `bin` and `lib64` folders.
 //!
 //! An install method is the source of a toolkit, such as NVIDIA's apt repository or a runfile. The
-//! profile says how much of the toolkit is installed, from `runtime` to `full`.
+//! profile says how much of the toolkit is installed, from `runtime` to `full`. The stack is the
+//! set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
 
 mod distro;
 mod nvidia;
@@ -24,15 +25,18 @@ pub struct ToolkitRequest<'a> {
     stack: &'a Stack,
     toolkit: &'a Toolkit,
     requested_version: &'a VersionReq<CudaKind>,
+    /// The toolkit's root folder, such as `/usr/local/cuda-12.9`.
     home: String,
     profile: Profile,
     tools: Vec<Tool>,
     /// Whether to add cuBLAS and NVRTC, which cuDNN loads and `profile: compiler` lacks.
     adds_cudnn_dependencies: bool,
+    /// Whether to add NVIDIA's forward-compatibility libraries (`cuda-compat`).
     compat: bool,
 }
 
 impl<'a> ToolkitRequest<'a> {
+    /// Describes the toolkit at `position` in the recipe. The first is the default toolkit.
     pub fn new(recipe: &'a Recipe, stack: &'a Stack, position: usize) -> Self {
         let toolkit = &stack.toolkits[position];
         let is_default = position == 0;

@@ -1,6 +1,7 @@
 //! Installs a toolkit from NVIDIA's debs, which come from its repository or from a local installer.
 //!
-//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`. A series is a
+//! major.minor version, such as 12.9.
 
 use super::ToolkitRequest;
 use crate::check::Stack;
@@ -44,6 +45,8 @@ impl ToolkitRequest<'_> {
         );
     }
 
+    /// Returns the file name of NVIDIA's local installer, such as
+    /// `cuda-repo-ubuntu2404-12-9-local_12.9.1-575.57.08-1_amd64.deb`.
     pub(super) fn local_deb_name(&self) -> String {
         let Stack { os, arch, .. } = self.stack;
         format!(

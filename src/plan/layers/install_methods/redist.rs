@@ -1,7 +1,8 @@
 //! Installs a toolkit from NVIDIA's redistributable archives.
 //!
 //! Each release has a JSON manifest that lists one archive for each component. The profile says how
-//! much of the toolkit is installed, from `runtime` to `full`.
+//! much of the toolkit is installed, from `runtime` to `full`. A series is a major.minor version,
+//! such as 12.9. The home is the toolkit's root folder, such as `/usr/local/cuda-12.9`.
 
 use super::ToolkitRequest;
 use crate::model::facts::ToolkitRelease;

@@ -1,6 +1,7 @@
 //! Installs a toolkit from NVIDIA's `.run` installer.
 //!
-//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`. The home is the
+//! toolkit's root folder, such as `/usr/local/cuda-12.9`.
 
 use super::ToolkitRequest;
 use crate::model::facts::Arch;
@@ -12,6 +13,7 @@ impl ToolkitRequest<'_> {
     pub(super) fn install_from_runfile(&self, spec: &mut LayerSpec) {
         let home = &self.home;
         let platform = if self.stack.arch == Arch::Arm64 {
+            // SBSA is NVIDIA's name for Arm servers.
             "linux_sbsa"
         } else {
             "linux"

@@ -1,6 +1,8 @@
 //! Installs a toolkit from NVIDIA's Python wheels.
 //!
-//! The profile says how much of the toolkit is installed, from `runtime` to `full`.
+//! The profile says how much of the toolkit is installed, from `runtime` to `full`. A series is a
+//! major.minor version, such as 12.9. The home is the toolkit's root folder, such as
+//! `/usr/local/cuda-12.9`.
 
 use super::ToolkitRequest;
 use crate::model::shell::shell;
