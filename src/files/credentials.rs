@@ -107,18 +107,23 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let name = lowercase_name(path);
     if CONFIG_FILES.contains(&name.as_str()) {
+        // Matches `_authToken=abc`, but not `_authToken=${TOKEN}`, which only refers to a variable.
         let is_npm_login = |line: &str| {
             (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${")
         };
+        // `find_in_text` looks for credentials, such as a password in a URL.
         return Ok(find_in_text(&text).is_some() || text.lines().any(is_npm_login));
     }
-    // A private key in DER is a sequence whose first element is a version of 0 or 1.
+    // A private key in DER is a sequence (`0x30`) whose first element is a version of 0 or 1. The
+    // length of the sequence is one byte, or `0x82` and two bytes. `2, 1` starts a one-byte
+    // integer.
     let is_der_key = matches!(
         bytes[..],
         [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..]
     ) && [".key", ".der", ".pk8"]
         .iter()
         .any(|ending| name.ends_with(ending));
+    // The whole file is one access token of a well-known service, such as Hugging Face.
     let is_lone_token =
         !text.trim().contains(char::is_whitespace) && text.len() < 256 && has_token(&text);
     Ok(is_der_key || is_lone_token || is_private_key(&name, &text))

@@ -28,13 +28,14 @@ pub fn read_source(path: &Path, max_bytes: u64) -> Result<Arc<SourceText>> {
     Ok(source)
 }
 
-/// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte-order mark. All line endings
+/// Reads at most `max_bytes` bytes of UTF-8, or of UTF-16 with a byte-order mark. All line endings
 /// become `\n`.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<Arc<SourceText>> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
     let read_error = |error| Error::input(format!("cannot read {name}: {error}"), "check the path");
     let file = File::open(path).map_err(read_error)?;
+    // A pipe or a device reports no useful size, so the bytes that are read are counted too.
     let is_too_large = file.metadata().map_err(read_error)?.len() > max_bytes
         || file
             .take(max_bytes + 1)

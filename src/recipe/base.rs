@@ -2,7 +2,8 @@
 //!
 //! A recipe is the YAML file that describes an image, and its tree is the parsed YAML. `from: base`
 //! means that a component is already in the base image and is not installed again. A series is a
-//! major and minor version, such as 12.9.
+//! major and minor version, such as 12.9. A profile says how much of the CUDA toolkit is installed.
+//! A framework is a GPU library for Python whose build cudabox chooses, such as torch or jax.
 
 use std::sync::LazyLock;
 
@@ -88,6 +89,7 @@ impl BaseDefaults {
             return Ok(());
         }
 
+        // A missing version or a bare `3` is replaced with the series of the base image's Python.
         if requested.is_none_or(|requested| requested.parts().len() < 2) {
             set_value(tree, &["python", "version"], &python.series().to_string());
         }
@@ -143,8 +145,12 @@ fn lets_base_choose_cuda(tree: &Node) -> bool {
 pub fn with_defaults_from_tag(tree: &Node, base: &Base) -> Node {
     static TAG_PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
         [
+            // The OS in the tag, such as `ubuntu22.04` or `debian12`.
             r":.*(ubuntu\d\d\.\d\d|debian\d\d)",
+            // The CUDA version: `12.4.1` in `nvidia/cuda:12.4.1-…`, or `12.4` in
+            // `…:2.5.1-cuda12.4`.
             r"(?:/cuda:|:.*cuda)(\d\d\.\d+(?:\.\d+)?)",
+            // `-runtime` or `-base` in the tag, which marks an image without nvcc.
             r":.*-(runtime|base)\b",
         ]
         .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
@@ -200,6 +206,7 @@ pub fn uses_base_python(tree: &Node) -> Result<bool> {
         return Err(from.unknown_value_error("source", &["base", "new"]));
     }
     let frameworks = tree.entries_of("frameworks")?;
+    // `torch: false` turns a framework off.
     let mut enabled = frameworks
         .iter()
         .filter(|entry| entry.node.get("version").and_then(Node::as_bool) != Some(false));
@@ -250,6 +257,7 @@ impl Recipe {
     /// recipe is locked.
     pub fn components_with_unknown_base_version(&self) -> Vec<String> {
         let mut names = Vec::new();
+        // `version()` is `None` if the recipe gives no version number.
         if self.has_cuda_from_base() && self.cuda.toolkits[0].version.version().is_none() {
             names.push("cuda".to_owned());
         }

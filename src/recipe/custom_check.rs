@@ -32,6 +32,7 @@ pub fn parse_checks(tree: &Node) -> Result<Vec<CustomCheck>> {
             return Err(name.error("each check needs a name of its own", "rename this one"));
         }
         let run = parse_command(node.required("run", "python -m my_op.selftest")?)?;
+        // The numeric arguments, 0 and 1, are the smallest values allowed.
         let gpu_count = parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?;
         let timeout_seconds = parse_number(node, "timeout", 1, "give it in seconds")?;
         checks.push(CustomCheck {

@@ -52,6 +52,7 @@ impl Extension {
     /// Creates the extension for a release that has only an sdist on the index, and so must be
     /// compiled although the recipe does not ask for that.
     pub fn implicit(recipe: &Recipe, name: &PackageName, version: &Version) -> Self {
+        // Errors about this extension point at the list that brought the package in.
         let package_list = recipe.tree.get("pip").or(recipe.tree.get("frameworks"));
         Self {
             name: name.clone(),
@@ -233,6 +234,7 @@ fn parse_url_requirement(line: &Node) -> Result<(Requirement, ExtensionSource)> 
         Some((text, marker)) => (text.trim(), format!(";{marker}")),
         None => (text, String::new()),
     };
+    // An `@` after `://` is part of the URL, as in `git+https://host/repo@v1`.
     let (name, url) = match text
         .split_once('@')
         .filter(|(name, _)| !name.contains("://"))

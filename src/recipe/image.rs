@@ -206,6 +206,7 @@ fn parse_healthcheck(node: &Node) -> Result<Healthcheck> {
         _ => {}
     }
 
+    // The argument `1`, here and for `retries`, is the smallest value allowed.
     let parse_duration = |key| -> Result<_> {
         let seconds = parse_number(node, key, 1, "give it in seconds")?;
         Ok(seconds.map(|seconds| Duration::from_secs(seconds.into())))

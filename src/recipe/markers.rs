@@ -1,7 +1,8 @@
 //! Evaluates PEP 508 environment markers, such as `; sys_platform == 'linux'`, for an image that
 //! has not been built yet.
 //!
-//! The image's Python may be known exactly (3.12.4), only as a series (3.12), or not at all.
+//! The image's Python may be known exactly (3.12.4), only as a series (a major and minor version,
+//! such as 3.12), or not at all.
 
 use std::cell::OnceCell;
 
@@ -26,6 +27,7 @@ pub struct MarkerContext {
 impl MarkerContext {
     /// Describes an image. `python` may be a full release, a series or unknown.
     pub fn new(arch: Arch, python: Option<&PythonVersion>) -> Self {
+        // A bare `3` counts as unknown.
         let python = python.filter(|version| version.parts().len() > 1).cloned();
         Self {
             arch,

@@ -60,7 +60,8 @@ pub fn split_index_option(line: &str) -> Option<[&str; 2]> {
 }
 
 /// Splits a line that starts with one of the options in `names`. `-rFILE` and `-r FILE` both return
-/// `("-r", "FILE")`. A long option needs a space or `=` before its value.
+/// `("-r", "FILE")`. A long option needs a space or `=` before its value. A short option is one
+/// whose name has two characters.
 pub fn leading_option<'a>(
     line: &'a str,
     names: &[&'static str],

@@ -5,6 +5,8 @@ use serde_json::Value;
 
 use crate::model::facts::Framework;
 
+/// The text in `schema.json` that is replaced with the keys. A framework is a GPU library for
+/// Python whose build cudabox chooses, such as torch or jax.
 const FRAMEWORKS_PLACEHOLDER: &str = r#""<filled in by schema.rs>": true"#;
 
 /// Returns the schema. The keys are inserted as text, which keeps the order and layout of

@@ -3,7 +3,7 @@
 //! A stage inherits the recipe's keys and is built as a separate image, so that steps can copy
 //! files from it. An extension is a Python package that is compiled from source or downloaded from
 //! a URL, such as flash-attn. The stage named `extensions` compiles those packages, so the final
-//! image needs no nvcc.
+//! image needs no nvcc. A profile says how much of the CUDA toolkit is installed.
 
 use super::parse::{self, keys};
 use super::yaml::merge::{ListMerge, merge, take_key};
@@ -120,6 +120,7 @@ pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
             .self_and_stages()
             .find(|candidate| lacks_needed_nvcc(candidate));
         if let Some(parent) = without_nvcc {
+            // The definition is `cuda: {profile: devel}`.
             let stage_definition = Node::text_at("devel", &parent.extensions[0].span)
                 .nested_under("profile")
                 .nested_under("cuda");

@@ -68,8 +68,8 @@ pub struct Destination {
     pub owner: Option<Account>,
 }
 
-/// Parses one item of `steps`. `recipe` is the whole YAML file, and the step may copy from
-/// `stages`.
+/// Parses one item of `steps`. `recipe` is the YAML of the whole recipe. `stages` lists the stages
+/// that the step may copy from.
 pub fn parse_step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
     node.check_keys(&keys::STEP)?;
     if let Some(run) = node.get("run") {

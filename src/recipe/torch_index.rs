@@ -29,8 +29,9 @@ pub fn variant_in_version(requirement: &Requirement) -> Option<String> {
 /// Returns an index name, such as `pytorch-cu118`, if the package must come from PyTorch's index.
 /// Returns `None` for torch, torchvision and torchaudio, whose index follows from torch's variant.
 ///
-/// Two kinds of package qualify. No other index has a version such as `0.0.27+cu118`. And the
-/// default index has xformers for only one build of torch, so xformers follows `option`.
+/// Two kinds of package qualify. The first has a version such as `0.0.27+cu118`, which no other
+/// index has. The second is xformers, which the default index has for only one build of torch.
+/// xformers comes from the folder for the variant in `option`.
 pub fn torch_index_for(requirement: &Requirement, option: &TorchIndexOption) -> Option<String> {
     if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
         return None;
@@ -70,6 +71,7 @@ pub fn version_of_wheel(wheel_url: &RedactedUrl) -> Option<Version> {
         .map(|(folder, _)| folder)
         .filter(|folder| is_cuda_variant(folder))?;
     let file_name = wheel_url.file_name();
+    // In `torch-2.3.1%2Bcu118-….whl`, the release is `2.3.1`. `%2B` is an encoded `+`.
     let release = file_name
         .strip_suffix(".whl")?
         .split('-')
@@ -107,21 +109,21 @@ pub fn parse_index_option(item: &Node) -> Result<Option<TorchIndexOption<'_>>> {
     else {
         return Ok(None);
     };
-    let is_extra = !["--index-url", "-i"].contains(&option);
+    let is_extra_index = !["--index-url", "-i"].contains(&option);
     match folder_of(url) {
         Some("") => Ok(Some(TorchIndexOption {
             variant: None,
-            also_searches_default_index: is_extra,
+            also_searches_default_index: is_extra_index,
         })),
         Some(variant) if is_cuda_variant(variant) => Ok(Some(TorchIndexOption {
             variant: Some(variant),
-            also_searches_default_index: is_extra,
+            also_searches_default_index: is_extra_index,
         })),
         Some(other) => Err(item.error(
             format!("PyTorch's index has no released CUDA build under `{other}`"),
             "name a folder such as `cu128`, or remove this line to have a build chosen",
         )),
-        None if is_extra => Err(item.error(
+        None if is_extra_index => Err(item.error(
             "the only extra index that a recipe may name by its URL is PyTorch's",
             "remove this line, write each of its packages as `{name: NAME, index: company}`, \
              and set CUDABOX_INDEX_COMPANY",

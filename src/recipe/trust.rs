@@ -1,7 +1,8 @@
 //! Decides which files and image names a recipe (an image's YAML description) may use.
 //!
-//! A recipe may come from someone else, so reading outside its git checkout or folder needs the
-//! user's permission. `--trust` stores that permission as a grant.
+//! A recipe's project is the git checkout that holds it, or else its folder. A recipe may come from
+//! someone else, so reading outside its project needs the user's permission. `--trust` stores that
+//! permission as a grant.
 
 use std::path::{Component, Path, PathBuf};
 

@@ -16,6 +16,7 @@ pub struct UnevaluatedRecipe {
     pub(super) tree: Node,
     /// The image's name if the recipe has no `name` key.
     pub(super) default_name: ImageName,
+    /// Decides which files the recipe may read.
     pub(super) trust: Trust,
     pub entry: Option<MatrixEntry>,
 }
@@ -27,6 +28,7 @@ pub struct EvaluationInputs {
     /// The version of the rules for reading `python.project`, or `None` if the recipe lacks that
     /// key.
     pub project_reader: Option<ProjectReader>,
+    /// The values that were read from the base image.
     pub base: BaseDefaults,
 }
 

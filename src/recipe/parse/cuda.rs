@@ -2,7 +2,7 @@
 //! libraries, the host compiler and the target GPUs.
 //!
 //! `from` is the install method, such as NVIDIA's apt repository or a runfile. `tree` is always the
-//! YAML of the whole recipe.
+//! YAML of the whole recipe. A profile says how much of the CUDA toolkit is installed.
 
 use super::keys;
 use crate::model::facts::{CodeArch, Gpu};
@@ -35,6 +35,7 @@ pub fn parse_cuda(node: &Node) -> Result<Cuda> {
         )?);
     }
 
+    // `cuda` has no `version`, which means the newest release.
     if toolkits.is_empty() {
         toolkits.push(parse_toolkit(
             VersionReq::Newest,
@@ -197,6 +198,7 @@ pub fn parse_cudnn(tree: &Node) -> Result<Option<Cudnn>> {
                 "name one of those",
             ));
         }
+        // The type of the file decides the install method. An explicit `from` must agree with it.
         let method_for_file = if file.is_deb() {
             CudnnInstallMethod::LocalDeb
         } else {
@@ -288,6 +290,7 @@ pub fn parse_target(node: &Node) -> Result<Target> {
 /// the same capability.
 fn parse_gpu(node: &Node) -> Result<Gpu> {
     let text = node.text()?;
+    // For a capability such as `sm_89`, `of_sm` returns a stand-in for any GPU that has it.
     if let Ok(arch) = text.parse::<CodeArch>() {
         return Ok(Gpu::of_sm(arch.sm));
     }
@@ -308,7 +311,8 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
         }
         [only] => Ok((*only).clone()),
         matches @ [first, ..] if matches.iter().all(|gpu| gpu.sm == first.sm) => {
-            // The name keeps the brand, which decides whether the GPU supports cuda-compat.
+            // The name keeps the brand (Tesla or GeForce), which decides whether the GPU supports
+            // cuda-compat, NVIDIA's forward-compatibility libraries.
             let name = if first.name.starts_with("Tesla") {
                 first.name.split('-').next().unwrap_or_default().to_owned()
             } else if first.name.contains("GeForce") {

@@ -65,7 +65,8 @@ fn parse_framework_version(node: &Node) -> Result<VersionSpecifiers> {
     })
 }
 
-/// Adds version specifiers to a request. A local version such as `+cu126` sets the variant.
+/// Adds version specifiers to a request. A label such as `+cu126`, which PEP 440 calls a local
+/// version, sets the variant.
 pub fn add_specifiers(request: &mut RequestedFramework, specifiers: &VersionSpecifiers) {
     let mut combined: Vec<_> = request.version.iter().cloned().collect();
     for specifier in specifiers.iter() {
@@ -88,7 +89,7 @@ pub fn add_requirement(request: &mut RequestedFramework, requirement: &Requireme
     for extra in requirement.extras.iter().map(ToString::to_string) {
         match extra.as_str() {
             // jax's `cuda12-local` uses the image's CUDA instead of CUDA wheels.
-            local if local.ends_with("-local") => request.variant = Some("local".into()),
+            name if name.ends_with("-local") => request.variant = Some("local".into()),
             "cuda12" | "cuda13" => request.variant = Some(extra),
             // These extras request GPU support without choosing a variant.
             "cuda" | "and-cuda" => {}

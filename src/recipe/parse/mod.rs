@@ -78,7 +78,7 @@ pub fn parse_single_image(
 
     let name_fix = "use letters, digits, `.`, `-`, `_` and `/`, with an optional `:tag`";
     let arch = parse_arch(&tree)?;
-    let stages: Vec<_> = stages.iter().map(|stage| stage.name.clone()).collect();
+    let stage_names: Vec<_> = stages.iter().map(|stage| stage.name.clone()).collect();
     let apt_sources = tree.entries_of("apt-sources")?;
     let python = tree
         .get("python")
@@ -141,7 +141,7 @@ pub fn parse_single_image(
             .transpose()?
             .unwrap_or_default(),
         steps: parse_list(&tree, "steps", |node| {
-            steps::parse_step(node, &tree, &stages)
+            steps::parse_step(node, &tree, &stage_names)
         })?,
         stages: Vec::new(),
         image: tree
@@ -175,6 +175,7 @@ fn parse_os(node: &Node) -> Result<&'static Distro> {
     Distro::find(text).ok_or_else(|| {
         let ids: Vec<_> = Distro::all().iter().map(Distro::id).collect();
         let error = node.unknown_value_error("OS", &ids);
+        // If the text resembles a codename, such as `noble`, the hint suggests that codename.
         match closest_match(
             text,
             Distro::all().iter().map(|distro| distro.codename.as_str()),

@@ -58,6 +58,7 @@ pub fn parse_version(node: &Node) -> Result<Option<PythonVersion>> {
             .iter()
             .any(|key| node.get(key).is_some());
         if !has_other_keys {
+            // This fails, because there is no `version`.
             node.required("version", "3.12")?;
         }
         return Ok(None);
@@ -74,6 +75,7 @@ pub fn parse_version(node: &Node) -> Result<Option<PythonVersion>> {
             format!("Python {version} is too old"),
             "use 3.8 or later; 3.10 is written `3.10`",
         )),
+        // The request has no version number, as in `latest`. Version `3` means any Python 3.
         None => Ok(Some(PythonVersion::new(&[3]))),
     }
 }
@@ -93,6 +95,7 @@ pub fn parse_packages(
         extensions: Vec::new(),
     };
     let image = MarkerContext::new(arch, python);
+    // What is known about the image apart from its Python version, as one marker.
     let platform_marker = MarkerContext::new(arch, None).as_marker();
     let mut index_options = Vec::new();
     for item in tree.items_of("pip") {
@@ -108,7 +111,8 @@ pub fn parse_packages(
 }
 
 impl PythonPackages {
-    /// Copies the version of a plain requirement to an extension of the same name that has none.
+    /// Gives an extension without a version the version of an ordinary requirement on the same
+    /// package. With `flash-attn==2.8.3` and `{name: flash-attn, from: source}`, 2.8.3 is compiled.
     fn inherit_extension_versions(&mut self, platform_marker: &MarkerTree) {
         for extension in &mut self.extensions {
             // If a marker's negation is impossible on this platform, the requirement always
@@ -144,6 +148,7 @@ impl PythonPackages {
         if let Some(index_name) = index {
             self.indexes.insert(name.clone(), index_name);
         }
+        // `of_project` returns the framework that a package name stands for, if any.
         let framework = Framework::of_project(name.as_ref());
         if framework.is_none() && extension.is_none() {
             // torchvision and torchaudio imply torch, unless their marker rules this platform out.
@@ -179,6 +184,8 @@ impl PythonPackages {
             return Ok(());
         };
         if let Some(extension) = extension {
+            // A framework cannot be an extension. The URL of a wheel on PyTorch's index is
+            // accepted, and is turned into an exact version such as `2.3.1+cu118`.
             let wheel_version = match &extension.source {
                 ExtensionSource::Url(url) => torch_index::version_of_wheel(url),
                 _ => None,
@@ -199,14 +206,14 @@ impl PythonPackages {
     /// Applies `python.overrides` to the frameworks, so that the compatibility rules check the
     /// version that will be installed. An exact version within the override's range is kept.
     fn override_frameworks(&mut self, overrides: &[Requirement], image: &MarkerContext) {
-        for line in overrides
+        for requirement in overrides
             .iter()
-            .filter(|line| image.evaluate(&line.marker, &[]) == Some(true))
+            .filter(|requirement| image.evaluate(&requirement.marker, &[]) == Some(true))
         {
-            let request = Framework::of_project(line.name.as_ref())
+            let request = Framework::of_project(requirement.name.as_ref())
                 .and_then(|framework| self.frameworks.get_mut(&framework));
             let (Some(request), Some(VersionOrUrl::VersionSpecifier(range))) =
-                (request, &line.version_or_url)
+                (request, &requirement.version_or_url)
             else {
                 continue;
             };
@@ -270,7 +277,7 @@ impl PythonPackages {
         let mut named_variants = options.iter().filter_map(|(item, option)| {
             Some((item, option.variant?, option.also_searches_default_index))
         });
-        let Some((_, variant, is_extra)) = named_variants.next() else {
+        let Some((_, variant, is_extra_index)) = named_variants.next() else {
             return Ok(());
         };
         let torch = self.frameworks.entry(Framework::Torch).or_default();
@@ -293,7 +300,7 @@ impl PythonPackages {
             .peekable();
         let index_lacks_release = matching_builds.peek().is_some()
             && matching_builds.all(|build| build.variant != variant);
-        if !(is_extra && index_lacks_release) {
+        if !(is_extra_index && index_lacks_release) {
             torch.variant = Some(variant.into());
         }
         Ok(())
@@ -317,7 +324,8 @@ fn add_extension(extensions: &mut Vec<Extension>, mut new: Extension) {
 
 /// Parses a PEP 508 requirement that has no URL.
 pub fn parse_requirement(item: &Node) -> Result<Requirement> {
-    // pep508_rs panics on a name or an extra that ends with punctuation.
+    // pep508_rs panics on a name or an extra that ends with punctuation. The pattern matches both
+    // cases, as in `numpy->=1` and `jax[cuda-]`.
     static ENDS_WITH_PUNCTUATION: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(
             r"^[A-Za-z0-9._-]*[._-]([^A-Za-z0-9._-]|$)|^[^;]*\[[^;]*[._-]([^A-Za-z0-9._-]|$)",

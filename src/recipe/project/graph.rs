@@ -39,6 +39,8 @@ impl ProjectRequirement {
     }
 
     fn try_parse(line: &str) -> Option<Self> {
+        // Captures the name, the extras, the versions and the marker of a line such as
+        // `jax[cuda12]>=0.4; os_name == 'posix'`. The name may follow `-e URL#egg=`.
         static LINE: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"^\s*(?:-e .*#egg=)?([\w.-]+)\s*(?:\[([^\]]*)\])?([^;]*)(?:;(.*))?$")
                 .expect("a literal pattern")
@@ -98,10 +100,12 @@ pub struct ProjectLockPackage {
 
 /// The requirements and the environment that packages are selected for.
 pub struct SelectionRequest<'a> {
+    /// The requirements that the project itself lists.
     pub declared: &'a [ProjectRequirement],
     pub extras: &'a [ExtraName],
     /// The packages that the lock may omit, or have in a version other than the required one.
     pub overridden: &'a BTreeSet<PackageName>,
+    /// The image's platform and Python, which markers are evaluated for.
     pub image: &'a MarkerContext,
 }
 
@@ -140,6 +144,8 @@ pub fn select(
                 .iter()
                 .any(|package| requirement.is_met_by(package))
         });
+        // `evaluate` returns `None` if the result depends on a part of the Python version that is
+        // not known yet.
         let is_marker_decided = request
             .image
             .evaluate(&requirement.marker, request.extras)
@@ -186,6 +192,7 @@ fn try_select(
             continue;
         };
         let is_first_visit = !pins.contains_key(&requirement.name);
+        // `versions` is sorted newest first.
         let rejects_newest = !requirement.is_met_by(versions[0]);
         if versions
             .iter()

@@ -33,6 +33,7 @@ impl ProjectIndex {
     /// may belong to someone else on the default index. PyTorch's index does not count, because
     /// apart from torch it has mostly copies of PyPI's packages.
     pub fn is_extra_index(&self) -> bool {
+        // `folder_of` returns `None` unless the URL is on PyTorch's index.
         !self.default && torch_index::folder_of(&self.url).is_none()
     }
 }

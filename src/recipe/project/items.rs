@@ -4,6 +4,7 @@
 //! The project is the Python project that a recipe (an image's YAML description) refers to with
 //! `python.project`. A pin is a package at the exact version that the project's lock file records.
 //! A framework is a GPU library for Python whose build cudabox chooses, such as torch or jax.
+//! `TORCH_FAMILY` is torch, torchvision and torchaudio.
 
 use pep508_rs::PackageName;
 
@@ -34,6 +35,7 @@ impl PythonProject<'_> {
     }
 
     pub(super) fn warning(&self, message: String, fix: impl Into<String>) -> Finding {
+        // `NotCarried` means that something in the project does not reach the image.
         Finding::warning(Cause::NotCarried, message)
             .with_fix(fix)
             .with_span(self.project_key.span.clone())
@@ -89,6 +91,7 @@ impl PythonProject<'_> {
         }
         let is_framework = TORCH_FAMILY.contains(&pin.name.as_ref())
             || Framework::of_project(pin.name.as_ref()).is_some();
+        // The item is a map if it has build options or an index.
         let needs_item = item.is_map()
             || pin.is_direct
             || is_framework
@@ -170,6 +173,7 @@ impl PythonProject<'_> {
         if let Some(folder) = torch_index::folder_of(url) {
             let is_requested =
                 assigned_index.is_some() || declared_index.is_some_and(|index| index.explicit);
+            // `is_local` is true for a version with a label, such as `0.0.27+cu118`.
             let is_copy_of_pypi_package = !is_requested
                 && !pin.version.is_local()
                 && !pin.name.as_ref().starts_with("pytorch-triton");
@@ -205,7 +209,7 @@ impl PythonProject<'_> {
             .iter()
             .chain(&pdm.resolution.excludes);
         let excluded = excluded.map(|name| format!("{name} ; sys_platform == 'never'"));
-        let item = |line: String| match line.split_once('@') {
+        let to_node = |line: String| match line.split_once('@') {
             // The pins already have the URL.
             Some((name, _)) if has_lock => self.text_node(name.trim()),
             _ => self.pyproject.node_for_text(&line),
@@ -215,7 +219,7 @@ impl PythonProject<'_> {
             .cloned()
             .chain(pdm.overrides())
             .chain(excluded)
-            .map(item)
+            .map(to_node)
             .collect()
     }
 }

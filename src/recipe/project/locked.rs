@@ -2,7 +2,8 @@
 //! that the lock is up to date.
 //!
 //! The project is the Python project that a recipe (an image's YAML description) refers to with
-//! `python.project`. The results are items for the recipe's `pip` and `python.constraints` lists.
+//! `python.project`. The results are items for the recipe's `pip` and `python.constraints` lists. A
+//! pin is a package at the exact version that the project's lock records.
 
 use std::collections::BTreeSet;
 
@@ -35,6 +36,8 @@ impl PythonProject<'_> {
             .iter()
             .map(|item| Ok(extension::parse_pip_item(item)?.requirement))
             .collect::<Result<Vec<_>>>()?;
+        // Dynamic dependencies are not listed in `[project]`, so the lock cannot be compared with
+        // it.
         let removed = if self.pyproject.is_dynamic("dependencies") {
             None
         } else {

@@ -138,6 +138,7 @@ pub fn expand(
         value: NodeValue::List(items),
         span: project_key.span.clone(),
     };
+    // The project's items come first, followed by those that the recipe lists itself.
     items.pip.extend(tree.items_of("pip").iter().cloned());
     merge(
         tree,
@@ -159,6 +160,7 @@ pub fn expand(
                 ListMerge::Append,
             );
         }
+        // Records the chosen Python, unless the recipe already gives a minor version.
         if !python_is_unknown
             && requested_python.is_none_or(|requested_python| requested_python.parts().len() < 2)
         {
@@ -175,6 +177,7 @@ pub fn expand(
 }
 
 /// Checks that the recipe may read a project's folder, and those of its files that are symlinks.
+/// `trust` decides which paths a recipe may read.
 fn require_folder_access(folder: &Path, project_key: &Node, trust: &Trust) -> Result<()> {
     let names = ["pyproject.toml", "uv.toml", ".python-version"]
         .into_iter()
@@ -255,6 +258,7 @@ impl<'a> PythonProject<'a> {
                 );
                 return None;
             };
+            // The lock counts only if the project is a member of its workspace.
             lock.member_index(name).map(|_| (root.to_owned(), lock))
         };
         let folder = self
@@ -277,7 +281,7 @@ impl<'a> PythonProject<'a> {
     /// Parses `python.extras`, each of which the project must define.
     fn parse_extras(&self, nodes: &[Node]) -> Result<Vec<ExtraName>> {
         let known = self.pyproject.extras();
-        let extra = |node: &Node| match node.text()?.parse() {
+        let parse_extra = |node: &Node| match node.text()?.parse() {
             Ok(extra) if known.contains(&&extra) => Ok(extra),
             _ if known.is_empty() => Err(node.error(
                 format!(
@@ -288,7 +292,7 @@ impl<'a> PythonProject<'a> {
             )),
             _ => Err(node.unknown_value_error("extra", &known)),
         };
-        nodes.iter().map(extra).collect()
+        nodes.iter().map(parse_extra).collect()
     }
 
     fn invalid_pyproject_error(&self, reason: String) -> Error {

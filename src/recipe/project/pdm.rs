@@ -1,7 +1,8 @@
 //! Reads PDM's tables in `pyproject.toml`, and `pdm.lock`.
 //!
 //! PDM is a Python package manager. It calls a package index a source. A marker is a PEP 508
-//! condition, such as `sys_platform == 'linux'`.
+//! condition, such as `sys_platform == 'linux'`. `torch_index::folder_of` returns the folder in a
+//! URL of PyTorch's index, such as `cu121`, and `None` for any other URL.
 
 use std::collections::BTreeMap;
 
@@ -59,13 +60,13 @@ impl PdmSettings {
     }
 
     pub fn indexes(&self) -> Vec<ProjectIndex> {
-        let index = |source: &PdmRepository| ProjectIndex {
+        let to_index = |source: &PdmRepository| ProjectIndex {
             name: Some(source.name.clone()),
             url: source.url.clone(),
             default: source.name == "pypi",
             explicit: false,
         };
-        self.source.iter().map(index).collect()
+        self.source.iter().map(to_index).collect()
     }
 
     /// Returns the names of the sources that have no `include_packages`, other than PyPI and
@@ -155,6 +156,7 @@ impl PdmLock {
         if ranges.is_empty() {
             return None;
         }
+        // `VersionRanges` reads `||` as "or".
         ranges.join("||").parse().ok()
     }
 
@@ -164,6 +166,7 @@ impl PdmLock {
         self.package.sort_by_key(|entry| !entry.extras.is_empty());
         let mut packages = BTreeMap::<_, ProjectLockPackage>::new();
         for entry in self.package {
+            // Version 0 is a placeholder for an entry that has no version.
             let version = entry.version.clone().unwrap_or_else(|| Version::new([0]));
             let marker = entry
                 .marker

@@ -208,12 +208,13 @@ impl PoetrySettings {
                 )
         };
         let has_pypi = self.source.iter().any(|source| source.url.is_none());
+        // A source without an explicit `priority` does not become the default index.
         let default_source = self
             .source
             .iter()
             .find(is_primary)
             .filter(|source| !has_pypi && source.priority.is_some());
-        let index = |source: &PoetryRepository| {
+        let to_index = |source: &PoetryRepository| {
             Some(ProjectIndex {
                 name: Some(source.name.clone()),
                 url: source.url.clone()?,
@@ -222,7 +223,7 @@ impl PoetrySettings {
                 explicit: source.priority.as_deref() == Some("explicit"),
             })
         };
-        self.source.iter().filter_map(index).collect()
+        self.source.iter().filter_map(to_index).collect()
     }
 }
 
@@ -344,6 +345,7 @@ impl PoetryLockEntry {
         let python = self
             .python_versions
             .filter(|text| text.parse::<VersionRanges>().is_ok());
+        // The table is built only to combine the two conditions into one marker.
         let marker = PoetryDependencyTable {
             markers: main_marker.map(String::from),
             python,

@@ -194,6 +194,7 @@ impl PyProjectToml {
         for next_extra_index in 0.. {
             for line in lines {
                 match ProjectRequirement::parse(line) {
+                    // The project requires itself, as in `myproject[gpu]`.
                     Ok(requirement) if Some(&requirement.name) == self.name() => {
                         let included = Vec::from_iter(
                             requirement
@@ -233,8 +234,8 @@ impl PyProjectToml {
             file.as_array()
                 .map_or(std::slice::from_ref(file), Vec::as_slice)
         });
-        let item = |path| Node::text_at(&format!("-r {path}"), &self.node_for_text(path).span);
-        paths.filter_map(toml::Value::as_str).map(item).collect()
+        let to_item = |path| Node::text_at(&format!("-r {path}"), &self.node_for_text(path).span);
+        paths.filter_map(toml::Value::as_str).map(to_item).collect()
     }
 
     /// Returns a text node whose span is the first occurrence of `text` in this file.

@@ -43,6 +43,7 @@ impl PythonProject<'_> {
         };
         let set_version_hint = "set `python.version` to a version that the project supports";
 
+        // A bare `3` does not count as a choice of version.
         if let Some(node) = tree.get("python.version")
             && let Some(version) = PythonVersion::parse_prefix(node.text()?)
             && version.parts().len() > 1
@@ -121,5 +122,7 @@ fn allows_python(versions: &VersionRanges, python: &PythonVersion) -> bool {
             *python.parts().get(2).unwrap_or(&patch),
         ]
     };
+    // For a series such as 3.12, this tries 3.12.0 to 3.12.99. A full version keeps its own patch
+    // number.
     (0..100).any(|patch| versions.contains(&Version::new(release(patch).map(u64::from))))
 }

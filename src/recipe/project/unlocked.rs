@@ -66,7 +66,8 @@ impl PythonProject<'_> {
         let PyProjectToml {
             uv, poetry, pdm, ..
         } = &self.pyproject;
-        // Each row has a tool, a package that is assigned its own source, and the tool's indexes.
+        // Each tuple has a tool's name, a package that is assigned its own source, and the tool's
+        // indexes.
         let tools = [
             ("uv", uv.sources.keys().next(), uv.indexes()),
             ("poetry", poetry.package_with_source(), poetry.indexes()),
@@ -88,6 +89,7 @@ impl PythonProject<'_> {
                 if index.is_extra_index() {
                     return Err(needs_lock_error("an extra index"));
                 }
+                // `folder_of` returns `Some` only for a URL on PyTorch's index.
                 if torch_index::folder_of(&index.url).is_some()
                     && self.reader == ProjectReader::Current
                 {

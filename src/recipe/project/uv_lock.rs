@@ -73,7 +73,7 @@ impl UvLockPackage {
         if self.source.contains_key("path") {
             return PinOrigin::LocalFile;
         }
-        let index = || {
+        let registry_origin = || {
             self.source
                 .get("registry")
                 .cloned()
@@ -82,11 +82,11 @@ impl UvLockPackage {
         self.source
             .get("url")
             .cloned()
-            .map_or_else(index, PinOrigin::Url)
+            .map_or_else(registry_origin, PinOrigin::Url)
     }
 }
 
-/// The packages that a project depends on, identified by their indexes in the lock.
+/// The packages that a project depends on. Each is identified by its index in `UvLock::packages`.
 #[derive(Default)]
 struct ReachablePackages<'a> {
     /// The marker under which each package, or one extra of it, is needed.
@@ -150,6 +150,8 @@ impl UvLock {
             let package = &self.packages[index];
             let version = match &package.version {
                 Some(version) => version.clone(),
+                // Version 0 is a placeholder. A member is not installed, so its version is not
+                // used.
                 None if package.is_member() => Version::new([0]),
                 None => continue,
             };
@@ -194,8 +196,8 @@ impl UvLock {
                 .get(&key)
                 .cloned()
                 .unwrap_or(MarkerTree::FALSE));
-            let previous = reachable.markers.insert(key, marker.clone());
-            if previous.as_ref() == Some(&marker) {
+            let previous_marker = reachable.markers.insert(key, marker.clone());
+            if previous_marker.as_ref() == Some(&marker) {
                 continue;
             }
 
@@ -297,6 +299,7 @@ impl UvLockEdge {
             return Ok(marker);
         }
         let mut simplified = MarkerTree::FALSE;
+        // `to_dnf` returns alternatives, each of which is a list of terms that must all hold.
         for clause in marker.to_dnf() {
             let mut conjunction = MarkerTree::TRUE;
             for term in clause.into_iter().map(MarkerTree::expression) {

@@ -47,6 +47,8 @@ impl VersionRanges {
         let conjunction = |range: &VersionSpecifiers| {
             let terms = Vec::from_iter(range.iter().map(term));
             if terms.is_empty() {
+                // A range without terms allows every version, and this marker is true for any
+                // Python 3.
                 "python_version >= '3'".into()
             } else {
                 terms.join(" and ")
@@ -85,6 +87,7 @@ impl FromStr for VersionRanges {
 
 /// Parses one range, whose terms are separated by commas or spaces and must all hold.
 fn parse_range(text: &str) -> Option<VersionSpecifiers> {
+    // Captures an operator, which may be empty, and a version: `>=` and `1.2` in `>= 1.2, <2`.
     static TERM: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"([\^~<>=!]*)\s*([^\s,\^~<>=]*)[\s,]*").expect("a literal pattern")
     });

@@ -87,8 +87,8 @@ impl Axis {
         self.0.node.items()
     }
 
-    /// Returns what a value contributes to an entry's name, such as `cuda12.9`, `ubuntu24.04`,
-    /// `runtime` or `no-cudnn`.
+    /// Returns what the value at `position` contributes to an entry's name, such as `cuda12.9`,
+    /// `ubuntu24.04`, `runtime` or `no-cudnn`.
     pub fn name_part(&self, position: usize) -> String {
         let value = &self.values()[position];
         let key = self.last_segment().to_lowercase().replace('_', "-");

@@ -232,8 +232,9 @@ impl<'a> RecipeLoader<'a> {
     }
 }
 
-/// Points an error from [`Trust`] at the line that names the file. A file that is named with
-/// `--set` is always allowed, because the user chose it.
+/// Returns `permission`, the result of a check by [`Trust`], with any error pointed at `node`,
+/// which names the file. A file that is named with `--set` is always allowed, because the user
+/// chose it.
 pub fn locate_trust_error(node: &Node, permission: Result<()>) -> Result<()> {
     if overrides::is_overridden(node) {
         return Ok(());

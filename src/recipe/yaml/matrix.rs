@@ -120,6 +120,8 @@ impl Recipe {
     /// Loads and evaluates the selected entries from their files alone, without a lock or the base
     /// image.
     pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
+        // The defaults are the current rules for reading `python.project`, and no values from a
+        // base image.
         let evaluate =
             |recipe: &UnevaluatedRecipe| recipe.evaluate(Default::default(), &Default::default());
         UnevaluatedRecipe::load_all(path, overrides, only, None)?
@@ -279,9 +281,10 @@ fn apply_combination(
     combination: &Combination,
 ) -> Result<BTreeMap<String, String>> {
     let mut values = BTreeMap::new();
-    for (axis, value) in axes.iter().zip(combination) {
+    for (axis, value_index) in axes.iter().zip(combination) {
+        // `axis.0` is the axis as it is written: its key, with the list of all its values.
         let assignment = MapEntry {
-            node: axis.values()[*value].clone(),
+            node: axis.values()[*value_index].clone(),
             ..axis.0.clone()
         };
         overrides::refuse_undoing_override(tree, &assignment)?;

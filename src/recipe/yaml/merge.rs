@@ -40,10 +40,13 @@ pub fn merge(base: &mut Node, overlay: Node, lists: ListMerge) {
 }
 
 /// Merges one level of two trees. `keys_are_user_defined` is true inside `stages` and
-/// `apt-sources`, so that a stage named `tools` is not mistaken for the list `cuda.tools`.
+/// `apt-sources`, so that a stage named `tools` is not mistaken for the list `cuda.tools`. A stage
+/// is a separately built image that the main image copies files from.
 fn merge_keys(base: &mut Node, overlay: Node, lists: ListMerge, keys_are_user_defined: bool) {
     match (&mut base.value, overlay.value) {
         (NodeValue::Map(base_entries), NodeValue::Map(overlay_entries)) => {
+            // Only the keys that `base` had at the start are searched, not those that this loop
+            // adds.
             let base_count = base_entries.len();
             for entry in overlay_entries {
                 match base_entries[..base_count]

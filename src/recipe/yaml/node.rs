@@ -279,6 +279,8 @@ impl Node {
 /// Returns an error that underlines `span`. If showing those lines could reveal a password or a
 /// token, the error gives only the line number.
 pub fn error_at(span: &Span, message: impl Into<String>, fix: impl Into<String>) -> Error {
+    // Matches a URL from `://` onwards if it has `@` or `?`, as in `://user:secret@host/a` or
+    // `://host/a?token=1`.
     static URL_WITH_PASSWORD_OR_QUERY: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"://[^\s`]*[@?][^\s`]*").expect("a literal pattern"));
     let message = message.into();

@@ -1,5 +1,7 @@
 //! Rewrites the shorthands in a recipe (an image's YAML description), so that merging and parsing
-//! see only one form. For example, `CUDA: 12.9` becomes `cuda: {version: 12.9}`.
+//! see only one form. For example, `CUDA: 12.9` becomes `cuda: {version: 12.9}`. A framework is a
+//! GPU library for Python whose build cudabox chooses, such as torch or jax. A stage is a
+//! separately built image, and accepts a recipe's keys.
 
 use std::collections::HashSet;
 

@@ -53,6 +53,8 @@ pub fn set_key(tree: &mut Node, assignment: &MapEntry) -> Result<()> {
 /// Splits a key at its dots, except for those in the name of a label.
 fn key_segments(key: &str) -> Vec<&str> {
     let is_label = key.to_lowercase().starts_with("image.labels.");
+    // The three segments of a label's key are `image`, `labels` and a name such as
+    // `org.example.team`.
     key.splitn(if is_label { 3 } else { usize::MAX }, '.')
         .collect()
 }
@@ -145,8 +147,9 @@ fn parse_override(text: &str) -> Result<MapEntry> {
     Ok(entry.clone())
 }
 
-/// Removes the key that is `depth` levels deep in `patch`, below the keys in `parents`. The key
-/// need not be present in `tree`, but it must be one that a recipe can have.
+/// Removes from `tree` the key that `patch` has `depth` levels down. `parents` lists the keys that
+/// the recursion has already passed, such as `["cuda"]` for `cuda.profile`. The key need not be
+/// present in `tree`, but it must be one that a recipe can have.
 fn remove_key(tree: Option<&mut Node>, patch: &Node, parents: &[&str], depth: usize) -> Result<()> {
     let Some(entry) = patch.entries()?.first() else {
         return Ok(());

@@ -1,5 +1,6 @@
 //! Parses the text of a recipe (an image's YAML description) into a tree, serialises a tree, and
-//! explains syntax errors. A span is a position in the text.
+//! explains syntax errors. The parser's `Spanned` pairs a value with its `Location` in the text.
+//! Each `Location` is converted to cudabox's [`Span`], a byte range together with its file.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -38,6 +39,7 @@ impl Node {
     }
 
     fn from_raw(raw: Spanned<RawYaml>, source: &Arc<SourceText>) -> Self {
+        // `defined` is the location where a value is written. For an alias, that is at its anchor.
         let span = span_at(raw.defined, source);
         let convert_entry = |(key, node): (Spanned<String>, _)| MapEntry {
             span: span_at(key.defined, source),
@@ -70,11 +72,11 @@ impl Node {
 }
 
 fn span_at(location: Location, source: &Arc<SourceText>) -> Span {
-    let span = location.span();
-    let range = match span.byte_offset() {
-        Some(start) => start as usize..(start + span.byte_len().unwrap_or(0)) as usize,
+    let position = location.span();
+    let range = match position.byte_offset() {
+        Some(start) => start as usize..(start + position.byte_len().unwrap_or(0)) as usize,
         // A syntax error has a character offset, but no byte offset.
-        None => match source.text.char_indices().nth(span.offset() as usize) {
+        None => match source.text.char_indices().nth(position.offset() as usize) {
             Some((start, character)) => start..start + character.len_utf8(),
             None => source.text.trim_end().len()..source.text.trim_end().len(),
         },
@@ -131,21 +133,30 @@ fn syntax_error(error: &serde_saphyr::Error, source: &Arc<SourceText>) -> Error 
 /// Looks for a common typo on the line where the parser failed and on the line before, since the
 /// parser often notices an error one line late. Returns the typo's span and a fix.
 pub fn find_typo_near(span: &Span) -> Option<(Span, &'static str)> {
+    // The first group of each pattern is the text to underline.
     static TYPO_PATTERNS: LazyLock<[(Regex, &str); 7]> = LazyLock::new(|| {
         [
+            // A tab in the indentation.
             (r"^ *(\t)", "indent with spaces: YAML forbids tabs"),
+            // A no-break space.
             (r"(\u{a0})", NO_BREAK_SPACE_HINT),
             (
+                // A Markdown code fence.
                 r"^(```)",
                 "remove the lines of backticks, which are Markdown's",
             ),
             (
+                // No space after the colon, as in `cuda:12.9`. A URL's `://` does not match.
                 r"^[ -]*([\w-]+:[^\s/]\S*)",
                 "write `key: value`, with a space after the colon",
             ),
+            // `=` instead of a colon, as in `cuda = 12.9`.
             (r"^\w[\w-]* ?(=)", "write `key: value`, with a colon"),
+            // An unquoted version, as in `python: >=3.10`. A leading `>`, `!` or `*` is YAML
+            // syntax.
             (r": +([>!*][=\d]\S*)", "put this value in quotes"),
             (
+                // A package's extras inside a list, as in `[jax[cuda12]]`.
                 r"\[[^\[\]]*\w(\[)",
                 "brackets inside `[…]` start another list: put the item in quotes",
             ),
@@ -192,7 +203,8 @@ impl Serialize for Node {
     }
 }
 
-/// A YAML value as serde reads it, before spans are attached.
+/// A YAML value as serde reads it. Its children still have the parser's locations, which
+/// `Node::from_raw` converts to [`Span`]s.
 enum RawYaml {
     Empty,
     Text(String),
