@@ -25,8 +25,8 @@ impl ImportDraft {
     }
 }
 
-/// Removes the credentials under `keys`, and records their paths in `removed_paths`. `prefix` is the path
-/// of `keys`, including its trailing dot.
+/// Removes the credentials under `keys`, and records their paths in `removed_paths`. `prefix` is
+/// the path of `keys`, including its trailing dot.
 fn remove_from_map(keys: &mut Map<String, Value>, prefix: &str, removed_paths: &mut Vec<String>) {
     keys.retain(|name, value| {
         let key = format!("{prefix}{name}");

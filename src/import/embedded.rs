@@ -70,7 +70,8 @@ impl EmbeddedRecipe {
                 ));
             }
         }
-        // The other stages exist only for the removed steps to copy from.
+        // A stage is a separate build whose files the image can copy. Keep the one that compiles
+        // Python packages from source. The others exist only for the removed steps to copy from.
         if let Some(Value::Object(stages)) = draft.keys.get_mut("stages") {
             stages.retain(|name, _| name == EXTENSIONS_STAGE);
         }
@@ -79,6 +80,7 @@ impl EmbeddedRecipe {
     /// Updates cuDNN and the Python packages where the image no longer matches its lock.
     fn describe_changes(&self, lock: &Lock, setup: &ExistingSetup, draft: &mut ImportDraft) {
         let observed = setup.observed;
+        // `lock.stack` has the versions of CUDA and its libraries that the image was built with.
         if observed.cudnn.as_ref().is_some_and(|installed| {
             lock.stack
                 .cudnn
@@ -89,6 +91,7 @@ impl EmbeddedRecipe {
         }
 
         let without_local_suffix = |version: &str| version.split('+').next().map(String::from);
+        // `lock.extensions` are the Python packages that were compiled from source.
         let is_locked = |name: &str, version: &str| {
             lock.extensions
                 .iter()
@@ -104,6 +107,7 @@ impl EmbeddedRecipe {
             .iter()
             .filter(|(name, _)| !python::INSTALLERS.contains(&name.as_str()));
 
+        // These flags mean that Python or a framework came with the base image.
         if self.recipe.python_from_base
             || self
                 .recipe

@@ -29,6 +29,7 @@ impl ImportFormat {
             .unwrap_or_default()
             .to_string_lossy()
             .to_lowercase();
+        // Skip comments, Markdown code fences and blank lines.
         let lines: Vec<_> = text
             .split(['\n', '\r'])
             .filter(|line| !pattern!(r"\A\s*(#|```|\z)").is_match(line))
@@ -63,10 +64,12 @@ fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'sta
     const CONVERT_BY_HAND: &str = "start from `cudabox init`, and write its packages \
                                    under `apt` and `pip`, and its commands as `steps`";
     let any_line_starts_with = |start: &str| lines.iter().any(|line| line.starts_with(start));
+    // Matches a line of conda's `environment.yml`: indented, a list item, or a known key.
     let environment_line =
         pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");
     let is_conda_environment = any_line_starts_with("dependencies:")
         && lines.iter().all(|line| environment_line.is_match(line));
+    // Matches a line of `conda list --export`, such as `numpy=2.0.1=py312_0`.
     let package_list_line = pattern!(r"\A\s*[\w.-]+=[\w.+!*]+=\S+\s*\z");
     let is_conda_package_list = any_line_starts_with("@EXPLICIT")
         || (!lines.is_empty() && lines.iter().all(|line| package_list_line.is_match(line)));
@@ -94,11 +97,13 @@ fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'sta
 }
 
 fn is_requirements(path: &Path, lines: &[&str]) -> bool {
+    // Matches an option, a path, a URL, or a requirement such as `ruff` or `fsspec[s3]>=2024`.
     let pip_line = pattern!(
         r"\A\s*(--?[a-zA-Z]|\.\.?(/|\[|\s*\z)|git\+|https?://)",
         r"\A\s*[A-Za-z0-9][\w.-]*\s*(\[[^\]]*\])?\s*(\z|\(?[<>~!=]=|\(?[<>]|[;@#\\])"
     );
     let count = lines.iter().filter(|line| pip_line.is_match(line)).count();
+    // For example `requirements-dev.txt`, `reqs.in` or `requirements/dev.txt`.
     let usual_name = pattern!(r"(?i)(requirements|\breqs)[^/\\]*([/\\][^/\\]*)?\.(txt|in|pip)\z");
     if usual_name.is_match(&path.to_string_lossy()) {
         // With such a file name, it is enough that most lines look like requirements.
@@ -108,6 +113,7 @@ fn is_requirements(path: &Path, lines: &[&str]) -> bool {
     let is_pip_freeze_output = lines
         .iter()
         .all(|line| pattern!(r"\A\s*[\w.-]+==[\w.+!]+\s*\z").is_match(line));
+    // Matches a name with a version, such as `numpy>=2`, or the name of a framework.
     let clearly_a_requirement =
         pattern!(r"\A\s*([\w.-]+(\[.*\])? *[<>~!=]=? *\d|(torch|tensorflow|jax)\b)");
     count == lines.len()

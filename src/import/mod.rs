@@ -204,6 +204,7 @@ impl ImportDraft {
         let Some(first_error) = errors.first() else {
             return Ok(());
         };
+        // Each suggested override is a `KEY=VALUE` assignment, as `--set` takes it.
         self.replace_keys(&recipe.with_overrides(&first_error.suggested_overrides)?)?;
         let reasons: Vec<_> = errors.iter().map(|error| error.message.as_str()).collect();
         self.note_change(format!(
@@ -214,7 +215,7 @@ impl ImportDraft {
         if first_error
             .suggested_overrides
             .iter()
-            .any(|set| set.starts_with("targets"))
+            .any(|assignment| assignment.starts_with("targets"))
         {
             self.notes.push(
                 Finding::warning(
@@ -224,10 +225,10 @@ impl ImportDraft {
                 .with_fix(&first_error.fix),
             );
         }
-        if first_error.suggested_overrides.iter().any(|set| {
+        if first_error.suggested_overrides.iter().any(|assignment| {
             ["frameworks", "python", "os"]
                 .iter()
-                .any(|key| set.starts_with(key))
+                .any(|key| assignment.starts_with(key))
         }) {
             python::unpin(self);
         }

@@ -29,6 +29,7 @@ pub fn framework_of(name: &str) -> Option<Framework> {
 
 /// Returns whether the framework's own requirements decide the version of this package.
 fn is_dependency_of(framework: Framework, name: &str) -> bool {
+    // For example `nvidia-cublas-cu12`, `nvidia-nccl-cu12` or `cuda-bindings`.
     let cuda_package = pattern!(
         r"^nvidia-(cu[a-z]+|nccl|nvjitlink|nvshmem|nvtx|nvvm)(-|$)",
         r"^cuda-(bindings|pathfinder|toolkit)$"
@@ -40,6 +41,8 @@ fn is_dependency_of(framework: Framework, name: &str) -> bool {
 /// Returns whether a conda package is known to exist as a wheel too. conda also installs C
 /// libraries and tools, which do not.
 fn has_wheel(name: &str, build: &str) -> bool {
+    // `build` is conda's build string, such as `py312_0`. The first pattern excludes conda's own
+    // packages, MKL, metapackages such as `pytorch-cuda`, and Python itself.
     let is_python = build.contains("py")
         && !pattern!(r"^(conda|mamba|anaconda|mkl|pytorch-(cuda|mutex)|python$|_)").is_match(name)
         // conda uses these names for a library and its bindings. On PyPI, anyone could own them.
@@ -78,6 +81,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                 .push(name);
             continue;
         }
+        // Matches a normalised name of up to 100 characters, such as `scikit-learn`.
         let is_valid_name = pattern!(r"\A[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?\z").is_match(name);
         let version = if is_valid_name {
             package.version.parse::<Version>().ok()
@@ -91,6 +95,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                 .push(name);
             continue;
         };
+        // conda lists a package that pip installed with the build string `pypi_0`.
         let conda_build = package
             .conda_build
             .as_deref()
@@ -136,6 +141,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
         };
         left_out_by_reason.entry(reason).or_default().push(name);
     }
+    // These are the packages that the input lists without a plain pin, as in `flax>=0.9`.
     for requirement in &observed.requirements {
         left_out_by_reason
             .entry("the version ranges, extras, markers or URLs of")
@@ -171,6 +177,7 @@ fn describe_interpreter(setup: &ExistingSetup, has_packages: bool, draft: &mut I
         .as_str()
         .and_then(Distro::find)
         .map(|os| &os.python_default);
+    // `series` keeps the major and minor version, such as 3.12.
     match setup.observed.python.as_ref().map(PythonVersion::series) {
         Some(python) if python.major() != 3 || python.minor() < 8 => {
             draft.note_omission(format!(
@@ -278,6 +285,7 @@ fn torch_variant(
         .torch_cuda
         .as_ref()
         .map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
+    // Captures `cu126` in `2.6.0+cu126`.
     let variant = pattern!(r"\+(cu\d{3})\z")
         .value(&package.version)
         .map(String::from)

@@ -78,6 +78,7 @@ fn pinned_python(file: &Path) -> Option<String> {
         return None;
     }
     let source = files::read_source(&path, 1 << 10).ok_or_log("read .python-version")?;
+    // Captures `3.12` in `3.12.4`. Versions before 3.8 do not match.
     pattern!(r"^\s*(3\.(?:[89]|\d\d))\b")
         .value(&source.text)
         .map(String::from)
@@ -149,6 +150,7 @@ fn copy_lines(
         }
     }
 
+    // Fail if only options such as `-i`, `-f`, `-c` and `--extra-index-url` are left.
     if items
         .iter()
         .all(|item| pattern!(r"\A--?(i|f|c|extra)").is_match(item))
@@ -171,6 +173,7 @@ fn copy_lines(
 
 /// Converts a line to an item of `pip`. A file that the line refers to is relative to `folder`.
 fn to_pip_item(line: &str, folder: &str) -> String {
+    // Captures `r` and `dev.txt` in `-r dev.txt` or `--requirement=dev.txt`, and `-c` likewise.
     if let Some([option, file]) = pattern!(r"\A-?-([rc])(?:equirement|onstraint)?[ =]*(.+)")
         .groups(line)
         .next()
@@ -215,18 +218,19 @@ fn choose_os_and_render(mut draft: ImportDraft, kind: &str, out: &Path) -> Resul
         "{os} and the newest CUDA that fits, since the file names neither"
     ));
 
+    // Captures the key and the value of a suggested override, such as `python.version=3.11`.
     let guessed_key = pattern!(r"\A(os|(?:cuda|cudnn|python)\.\w+)=(.+)\z");
     if let Some(error) = findings.iter().find(|finding| {
         finding.is_error()
             && finding
                 .suggested_overrides
                 .iter()
-                .all(|set| guessed_key.is_match(set))
+                .all(|assignment| guessed_key.is_match(assignment))
     }) {
         for groups in error
             .suggested_overrides
             .iter()
-            .flat_map(|set| guessed_key.groups(set))
+            .flat_map(|assignment| guessed_key.groups(assignment))
         {
             match groups[0].split_once('.') {
                 Some((key, inner)) => {

@@ -100,6 +100,7 @@ fn choose_os(observed: &ObservedSetup, draft: &mut ImportDraft) -> &'static Dist
                 .python
                 .as_ref()
                 .is_some_and(|python| os.python_default.is_prefix_of(python)),
+            // `lists_complete` means that the available gcc and CUDA versions are fully known.
             os.family == DistroFamily::Ubuntu && os.lists_complete,
             os.glibc.clone(),
         )
@@ -123,7 +124,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
     let observed = setup.observed;
     let mut toolkits = toolkits(observed);
     if draft.mode == ImportMode::Fixed && toolkits.len() > 1 {
-        // The default toolkit should be the one that can compile extensions for torch.
+        // The default toolkit should be the one that can compile CUDA code for this torch.
         let matches_torch = |toolkit: &&ObservedToolkit| {
             observed
                 .torch_cuda
@@ -140,6 +141,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
         }
     }
 
+    // Returns what the capture found in a toolkit's folder, such as `cublas` or `nsys`.
     let components_of = |toolkit: &ObservedToolkit| {
         let captured = setup
             .capture
@@ -186,6 +188,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
             observed,
             os,
             toolkit,
+            // A capture says `unpacked` if the toolkit's `lib64` is a link to `lib`.
             components_of(toolkit).contains(&"unpacked"),
         );
         if matches!(
@@ -249,8 +252,11 @@ fn release_version(observed: &ObservedSetup, toolkit: &ObservedToolkit) -> CudaV
     let from_deb = ["compiler", "libraries", "toolkit"]
         .iter()
         .find_map(|name| CudaVersion::parse_prefix(observed.debs.get(&deb_name(name, toolkit))?));
-    let is_release =
-        |version: &CudaVersion| ToolkitRelease::all().iter().any(|row| row.cuda == *version);
+    let is_release = |version: &CudaVersion| {
+        ToolkitRelease::all()
+            .iter()
+            .any(|release| release.cuda == *version)
+    };
     from_deb
         .or(Some(toolkit.version.clone()).filter(is_release))
         .unwrap_or(toolkit.version.series())
@@ -272,6 +278,7 @@ fn install_method(
     toolkit: &ObservedToolkit,
     is_unpacked: bool,
 ) -> InstallMethod {
+    // `own_cuda` is the version of the distribution's `nvidia-cuda-toolkit` package.
     let is_distro_series = os
         .own_cuda
         .as_ref()
@@ -339,6 +346,7 @@ pub fn raise_profile_for_frameworks(setup: &ExistingSetup, draft: &mut ImportDra
         return Ok(());
     }
     let recipe = draft.recipe()?;
+    // The stack is the OS, toolkits, libraries and frameworks that were chosen for the recipe.
     let stack = check::check(&recipe).stack;
     let mut toolkit_users = stack
         .frameworks

@@ -1,7 +1,8 @@
 //! Writes a draft as YAML, formatted the way that a person would write it.
 //!
 //! A recipe is the YAML file from which cudabox builds an image. A draft is a recipe under
-//! construction, with notes for the user.
+//! construction, with notes for the user. A stage is a separate build whose files the image can
+//! copy.
 
 use serde_json::{Map, Value};
 
@@ -215,6 +216,8 @@ fn format_script(text: &str, newline_and_indent: &str) -> String {
     let is_printable = text
         .chars()
         .all(|c| c == '\n' || c == '\t' || c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric());
+    // The script must start with a lowercase letter or `/`. It must not have `: `, a final colon,
+    // ` #` or a tab, or be a single word such as `true`.
     let can_be_unquoted =
         pattern!(r"\A[a-z/]").is_match(text) && !pattern!(r":\s|:\z|\s#|\t|\A\w+\z").is_match(text);
     let commands: Vec<_> = text
@@ -263,6 +266,7 @@ pub fn flow(value: &Value) -> String {
 /// Formats a string, with quotes if it needs them. A JSON string is valid YAML once the characters
 /// that YAML forbids or treats as line breaks are escaped.
 fn scalar(text: &str) -> String {
+    // Matches text such as `ubuntu 24.04` and `numpy==2.0`.
     let can_be_unquoted =
         pattern!(r"\A[A-Za-z0-9/]([A-Za-z0-9 ./_=+-]*[A-Za-z0-9])?\z").is_match(text);
     if can_be_unquoted && !text.eq_ignore_ascii_case("null") {

@@ -44,12 +44,16 @@ fn compile_regex(pattern: &str) -> Regex {
 
 /// Returns a description of the credential in `text`, if it holds one.
 pub fn find_in_text(text: &str) -> Option<&'static str> {
+    // Captures `https` and `me:pw` in `https://me:pw@host`.
     static URL_LOGIN: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"([a-z]*)://([^/ \t\n"']+)@"#));
+    // Captures `pw` in `curl -u me:pw`.
     static CURL_PASSWORD: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"curl [^\n;&|]*(?:-u|--user) ["']?[^ :$]+:([^ \n]+)"#));
+    // Captures the name and the value in `HF_TOKEN=abcd` or `HF_TOKEN: abcd`.
     static ASSIGNMENT: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"([A-Z][A-Z0-9_]*)(?:=|: +)["']?([^ \t\n"';&|,]+)"#));
+    // Matches `Authorization: Bearer` and the like, followed by at least 12 token characters.
     static AUTHORIZATION_HEADER: LazyLock<Regex> = LazyLock::new(|| {
         compile_regex("[Aa]uthorization: *(?:[Bb]earer|[Bb]asic|[Tt]oken) +[A-Za-z0-9._~+/=-]{12}")
     });

@@ -27,7 +27,8 @@ impl DebVersion {
 
 /// Compares one part of two versions, alternating between runs of non-digits and runs of digits.
 fn compare_part(mut left: &str, mut right: &str) -> Ordering {
-    /// Removes and returns the leading digits of `text`, or else its leading non-digits.
+    /// Removes and returns the leading digits of `text` if `wants_digits` is true, and its leading
+    /// non-digits otherwise.
     fn take_run<'a>(text: &mut &'a str, wants_digits: bool) -> &'a str {
         let (run, rest) = text.split_at(
             text.find(|c: char| c.is_ascii_digit() != wants_digits)

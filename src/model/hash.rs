@@ -91,6 +91,7 @@ impl Hasher {
         self.size
     }
 
+    /// Returns the size and hash of the content so far.
     pub fn blob(self) -> Blob {
         Blob {
             size: self.size,

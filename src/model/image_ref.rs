@@ -68,6 +68,8 @@ impl FromStr for ImageRef {
 
     fn from_str(text: &str) -> Result<Self, String> {
         static GRAMMAR: LazyLock<Regex> = LazyLock::new(|| {
+            // One component of the name, such as `nvidia` or `cuda` in
+            // `nvcr.io/nvidia/cuda:12.9.1`.
             let part = "[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*";
             let tag = "[A-Za-z0-9_][A-Za-z0-9_.-]*";
             let pattern = format!(

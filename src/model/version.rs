@@ -97,7 +97,7 @@ impl<K: VersionKind> Version<K> {
         self.numbers[1]
     }
 
-    /// Returns the first `parts` parts of the version.
+    /// Returns the version shortened to this many parts: 12.9.1 shortened to 2 is 12.9.
     pub fn truncated(&self, parts: usize) -> Self {
         Self::new(&self.numbers[..parts.min(self.part_count)])
     }

@@ -20,6 +20,7 @@ impl DockerfileStage {
             Some(("update", _)) if self.history.has_changed_apt_state => Disposition::ShellSetup,
             Some(("update", names)) if names.is_empty() => Disposition::Dropped,
             Some(("clean" | "autoclean" | "autoremove", names)) if names.is_empty() => {
+                // `state.kept` holds the earlier commands of this `RUN` that stay in the step.
                 if state.kept.is_empty() && !self.history.has_changed_apt_state {
                     Disposition::Dropped
                 } else {
@@ -56,6 +57,7 @@ impl DockerfileStage {
             self.infer_cuda_from_packages(&mut names);
         }
         names.retain(|name| pitfalls::check_package(name, line, &mut self.draft));
+        // Without an option such as `--no-install-recommends`, pip also brings a compiler.
         if names.contains(&"python3-pip")
             && !words
                 .iter()
@@ -85,6 +87,7 @@ impl DockerfileStage {
     fn infer_cuda_from_packages(&mut self, packages: &mut Vec<&str>) {
         self.packages.has_distro_toolkit |= packages.contains(&"nvidia-cuda-toolkit");
         packages.retain(|name| *name != "nvidia-cuda-toolkit");
+        // Captures the series in a package name, such as `12-9` in `libcublas-dev-12-9`.
         let nvidia_package = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
         let series = packages.iter().find_map(|name| {
             CudaVersion::parse_prefix(&nvidia_package.value(name)?.replace('-', "."))
@@ -96,6 +99,7 @@ impl DockerfileStage {
 
     /// Returns whether `package` installs nvcc for the base image's own CUDA series.
     fn installs_base_toolkit(&self, package: &str) -> bool {
+        // Captures `12-9` in a name such as `cuda-toolkit-12-9` or `cuda-nvcc-12-9`.
         let series =
             pattern!(r"^cuda-(?:toolkit|nvcc|compiler|minimal-build)-(\d+-\d)").value(package);
         let base_cuda = self.base.as_ref().and_then(|base| base.cuda.as_ref());
@@ -108,6 +112,7 @@ impl DockerfileStage {
 /// Splits apt's arguments into the subcommand and the packages. Returns `None` if an option could
 /// change what is installed, or if a recipe cannot list the packages.
 fn parse_apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
+    // Matches the options that can be ignored, such as `-y` and `--no-install-recommends`.
     let harmless_option = pattern!(
         r"^-[yqfV]+$|^--(yes|assume-yes|quiet|fix-missing|no-upgrade|force-yes|purge|(no-)?install-(recommends|suggests))$",
         r"^--allow-(downgrades|change-held-packages|unauthenticated|releaseinfo-change)$"

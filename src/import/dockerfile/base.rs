@@ -67,6 +67,7 @@ impl DockerfileBase {
             let cudnn = pattern!(r"cudnn(\d?)")
                 .value(tag)
                 .map(|major| major.parse().unwrap_or(9));
+            // Captures `ubuntu22.04` in a tag such as `12.4.1-devel-ubuntu22.04`.
             let os = pattern!(
                 r"-((?:ubuntu|ubi|rockylinux|centos|oraclelinux|amzn|azl|opensuse|cm)[\d.]+)"
             )
@@ -84,6 +85,7 @@ impl DockerfileBase {
             });
         }
         if is_repository("pytorch/pytorch") {
+            // The tag `2.5.1-cuda12.4-cudnn9-devel` has CUDA 12.4 and torch 2.5.1.
             let cuda = pattern!(r"cuda(\d+\.\d+)")
                 .value(tag)
                 .and_then(CudaVersion::parse_prefix);
@@ -117,6 +119,7 @@ impl DockerfileBase {
             && !tag.contains("alpine")
             && !tag.contains("windows")
         {
+            // The tag `3.12-slim-bookworm` has Python 3.12 and the Debian codename `bookworm`.
             let version = pattern!(r"\A(3\.\d\d?)\b").value(tag).map(String::from);
             let os = pattern!(r"(stretch|buster|bullseye|bookworm|trixie)")
                 .value(tag)
@@ -270,6 +273,8 @@ impl DockerfileBase {
             );
             return Distro::find("debian 12").expect("a row of the table");
         }
+        // `lists_complete` marks the releases whose available gcc and CUDA versions are fully
+        // known.
         let ubuntus = Distro::all()
             .iter()
             .filter(|os| os.family == DistroFamily::Ubuntu && os.lists_complete);
@@ -277,6 +282,8 @@ impl DockerfileBase {
             .os
             .as_ref()
             .is_some_and(|os| os.starts_with("ubuntu1") || os.starts_with("ubuntu 1"));
+        // Prefer a release for which NVIDIA packages this CUDA. Then prefer the newest release, or
+        // the oldest if the base is older than Ubuntu 20.04.
         let similarity = |os: &&Distro| {
             let recency = i64::from(os.glibc.minor());
             (

@@ -86,6 +86,7 @@ impl DockerfileStage {
             .steps
             .iter()
             .filter_map(ImportedStep::script)
+            // The earlier commands of the current `RUN` that stay in its step.
             .chain([&*state.kept])
             .any(|script| script.contains(name))
         {
@@ -126,6 +127,7 @@ fn is_ignored(path: &str, context: &DockerfileContext) -> bool {
     let decide = |parent_decision: IgnoreDecision, path: &&Path| {
         context.ignored.decide(path, &parent_decision)
     };
+    // An exception is a `!pattern` line, which includes files below an excluded folder again.
     let has_exceptions =
         context.folder.join(path).is_dir() && context.ignored.may_include_below(path);
     outermost_first

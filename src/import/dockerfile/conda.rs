@@ -13,6 +13,7 @@ use crate::model::pattern;
 /// The directory where `pytorch/pytorch` has conda.
 pub const CONDA_HOME: &str = "/opt/conda";
 
+/// Returns whether a script has a command such as `conda install` or `micromamba create`.
 pub fn runs_conda(script: &str) -> bool {
     pattern!(
         r#"(^|[\s/;&|('"])(conda|(micro)?mamba) +(install|create|env|update|activate|run|remove)\b"#
@@ -26,6 +27,7 @@ impl DockerfileStage {
     pub fn import_conda(&mut self, words: &[String], state: &RunState) -> Disposition {
         let line = state.line;
         let fix = "name its packages under `pip` or `apt`";
+        // Look for conda's CUDA toolkit, as in `cuda-nvcc` or `nvidia::cuda-toolkit=12.4`.
         if words
             .iter()
             .any(|word| pattern!(r"^(\S+::)?cuda(-toolkit|-nvcc)?(=|$)").is_match(word))
@@ -93,6 +95,7 @@ impl DockerfileStage {
 /// Returns the first path under /opt/conda in `text` that has no equivalent in a virtual
 /// environment.
 fn conda_only_path(text: &str) -> Option<&str> {
+    // Matches paths such as `/opt/conda/bin/pip3` and `/opt/conda/lib/python3.11`.
     let has_venv_equivalent =
         pattern!(r"\A/opt/conda/(bin/?|bin/(python|pip)[\d.]*|bin/activate|lib/python.*)\z");
     pattern!(r"(/opt/conda/[\w.*+/-]+)")

@@ -124,6 +124,7 @@ impl DockerfileStage {
             }
             return Ok(Some(file));
         }
+        // The source is remote, as in `git@host:app.git` or `https://host/file`.
         if is_add && pattern!(r"^git@|://").is_match(source) {
             let step = ImportedStep::Download {
                 url: source.into(),
@@ -140,6 +141,7 @@ impl DockerfileStage {
             self.steps.push(step);
             return Ok(Some(file));
         }
+        // `ADD` unpacks a local tar archive, such as `app.tar.gz`.
         if is_add && pattern!(r"\.(tar(\.(gz|xz|bz2))?|tgz)$").is_match(source) {
             self.copy_path(
                 source,
@@ -210,6 +212,7 @@ impl DockerfileStage {
             }
 
             Some((_, stage)) if stage.has_unchanged_base_files && !is_scratch(stage) => {
+                // A stage with only a `FROM` is fully imported, so it is not reported as left out.
                 if stage.line == stage.last_line {
                     self.covered_from_lines.insert(stage.line);
                 }
@@ -251,10 +254,12 @@ impl DockerfileStage {
             }
         };
 
+        // Copying a folder such as `/opt/miniconda3` or `/root/.pyenv` brings another Python.
         if pattern!(r"(?i)/((mini|ana)?conda\d?|\.?pyenv)\z").is_match(&path) {
             self.history.has_own_python = true;
             self.history.has_lost_base_conda = false;
         }
+        // Only `path` is being validated. `an:image` and `/` are placeholders.
         if recipe_accepts(
             "steps",
             &json!([{"copy": path, "from": "an:image", "to": "/"}]),
@@ -285,9 +290,11 @@ impl DockerfileStage {
         line: usize,
     ) -> bool {
         let is_venv = stage.venvs.iter().any(|venv| venv == path);
+        // For example `/usr/lib/python3/dist-packages`, `/root/.local` or `/opt/conda`.
         let is_packages_folder =
             pattern!(r"\A/usr/.*/(dist|site)-packages\z|\A(/root/\.local|/opt/conda)\z")
                 .is_match(path);
+        // The path is `/usr/local/lib/python3.11` or the like, or a parent such as `/usr`.
         let contains_system_packages = stage.venvs.is_empty()
             && pattern!(r"\A/usr(/local(/lib(/python[\d.]*)?)?)?\z").is_match(path);
         let is_parent_of_packages = contains_system_packages
@@ -347,7 +354,7 @@ impl DockerfileStage {
     }
 }
 
-/// Returns whether `path` is a top-level directory that the OS provides, such as /usr or /opt.
+/// Returns whether `path` is a standard directory of the OS, such as /opt or /usr/local/bin.
 pub fn is_system_folder(path: &str) -> bool {
     pattern!(
         r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z"

@@ -3,7 +3,8 @@
 //!
 //! A recipe is the YAML file from which cudabox builds an image. A stage is a `FROM` and the
 //! instructions after it. A draft is a recipe under construction, with notes for the user. A step
-//! is a command, copy or download in the recipe's `steps` list.
+//! is a command, copy or download in the recipe's `steps` list. A profile says how much of the CUDA
+//! toolkit is installed.
 
 use serde_json::{Map, Value, json};
 
@@ -87,11 +88,12 @@ pub fn describe(
             trigger.line
         ));
     }
+    // A stage is covered if it is imported, either by itself or as a part of another stage.
     let is_covered = |stage: &&DockerfileStage| {
         sources
             .iter()
             .chain([&final_stage])
-            .any(|used_stages| used_stages.covered_from_lines.contains(&stage.line))
+            .any(|used_stage| used_stage.covered_from_lines.contains(&stage.line))
     };
     for DockerfileStage {
         name,
@@ -232,6 +234,7 @@ fn describe_stage(
         env.remove(ARCH_LIST_VARIABLE);
         draft.set("archs", archs);
     }
+    // A host compiler such as `/usr/bin/g++-12` becomes `gcc: 12`.
     let compiler = ["CUDAHOSTCXX", "NVCC_CCBIN"]
         .iter()
         .find_map(|name| stage.env.get(*name));
@@ -319,6 +322,7 @@ fn env_keys(stage: &DockerfileStage) -> Map<String, Value> {
         let mut value = value.replace('$', "$$");
         if name == "PATH" {
             // The image already has these on `PATH`, after its Python.
+            // Examples are `/usr/sbin`, `/usr/local/cuda-12.4/bin` and `/opt/venv/bin`.
             let default_folder =
                 pattern!(r"^(/usr(/local(/(cuda[\d.-]*|nvidia))?)?|/opt/venv)?/s?bin/?$");
             let mut folders: Vec<_> = value

@@ -31,6 +31,7 @@ impl RunHistory {
     /// Records whether `text` installs another Python. `text` is a command, or a source path of
     /// `COPY` or `ADD`.
     pub fn detect_python_install(&mut self, text: &str) {
+        // Matches, for example, `Miniconda3-latest-Linux-x86_64.sh` and `pyenv install`.
         let python_installers =
             pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
         self.has_own_python |=
@@ -40,15 +41,18 @@ impl RunHistory {
     /// Records the effects of a command that stays in a step.
     pub fn record(&mut self, command: &str) {
         self.detect_python_install(command);
+        // For example `add-apt-repository`, a file in `sources.list.d`, or `apt-get purge`.
         let has_changed_apt_state = pattern!(
             r"add-apt-repository|apt-add-repository|dpkg (-i|--install) \S*(repo|keyring|release)|dpkg --add-arch",
             r"sources\.list\.d|(>>|tee -a) ?/etc/apt/sources\.list|\bapt(-get)? (-\S+ )*(remove|purge) "
         );
         self.has_changed_apt_state |= has_changed_apt_state.is_match(command);
+        // For example `pip uninstall`, `pip config set global.index-url`, or a `pip.conf`.
         self.has_changed_pip_state |=
             pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf")
                 .is_match(command);
         self.installs_with_pip |= installs_with_pip(command);
+        // Matches `python -m venv`, `uv venv`, and `virtualenv` at the start of a command.
         let venv_command = pattern!(
             r"\s-m ?(venv|virtualenv)\s|\buv venv\b",
             r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s"
@@ -66,6 +70,7 @@ pub fn installs_with_pip(script: &str) -> bool {
 /// Returns whether a script installs packages from an index. Installing a local project without
 /// its dependencies does not.
 pub fn installs_packages(script: &str) -> bool {
+    // Captures the arguments of each `pip install`, such as `--no-deps -e .`.
     let mut installs = pattern!(r"\bpip[\d.]* (?:-\S+ )*install ([^;&|\n]*)").values(script);
     let other_installers = pattern!(
         r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",

@@ -91,6 +91,7 @@ impl DockerfileStage {
         // The distribution's Python would not see the packages in /opt/venv.
         if self.packages.wants_python && !self.history.has_own_python {
             for word in &mut words {
+                // Captures `python3 app.py` in `/usr/bin/python3 app.py`.
                 if let Some(rest) =
                     pattern!(r"(?s)\A/usr/(?:local/)?bin/(python[\d.]*(?: .*)?)\z").value(word)
                 {

@@ -109,6 +109,7 @@ impl DockerfileStage {
             Keyword::Maintainer => self.add_label("maintainer".into(), text.into(), line),
             Keyword::Workdir => self.workdir = self.path(&self.expand(text, line)?),
             Keyword::User => {
+                // Matches root by name or id, with an optional root group, as in `root` and `0:0`.
                 let is_root = pattern!(r"^(root|0)(:(root|0))?$");
                 self.user = parse_account(self.expand(text, line)?, line)?
                     .filter(|user| !is_root.is_match(user));

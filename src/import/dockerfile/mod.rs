@@ -78,6 +78,8 @@ struct DockerfileContext<'a> {
 /// Returns whether a file is a Dockerfile, going by its name or else its text. A bug report that
 /// quotes a Dockerfile does not count, because it has more than instructions.
 pub fn is_dockerfile(path: &Path, text: &str) -> bool {
+    // Matches a text whose first line after any comments is like `ARG NAME=1` or
+    // `FROM ubuntu:24.04 AS build`.
     let start = pattern!(
         r"(?i)\A(\s*#.*\n)*\s*(ARG\s+\w+(=|\s*$)|FROM\s+(--\S+\s+)*[^\s,]+(\s+AS\s+\S+)?\s*(\\\s*)?$)"
     );
@@ -104,6 +106,7 @@ pub fn check_size(bytes: u64) -> Result<()> {
 /// Creates a recipe from a Dockerfile.
 pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRecipe> {
     check_size(request.text.len() as u64)?;
+    // The placeholder is the NUL character, which is found in UTF-16 and binary files.
     if request.text.contains(PATH_PLACEHOLDER) {
         return Err(Error::input(
             "the Dockerfile is not UTF-8 text",
@@ -188,6 +191,7 @@ fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<Docke
 
     for instruction in &dockerfile.instructions {
         let line = instruction.line;
+        // Expands the first 64 arguments of a `FROM`, or of an `ARG` before the first `FROM`.
         let words = |globals: &DockerfileVariables| -> Result<Vec<_>> {
             let words = parse::split_words(&instruction.text, dockerfile.escape)
                 .into_iter()

@@ -30,9 +30,7 @@ impl DockerfileStage {
         for (_, mount) in instruction.flags.iter().filter(|(name, _)| name == "mount") {
             let mount = self.expand(mount, line)?;
             let mount_option = |names: &[&str]| {
-                let mut options = mount
-                    .split(',')
-                    .filter_map(|mount_option| mount_option.split_once('='));
+                let mut options = mount.split(',').filter_map(|option| option.split_once('='));
                 options
                     .find(|(name, _)| names.contains(&name.to_lowercase().as_str()))
                     .map(|(_, value)| value)

@@ -51,6 +51,7 @@ pub fn recipe_accepts(key: &str, value: &Value) -> bool {
 /// returned unchanged.
 pub fn project_name(item: &Value) -> String {
     let requirement = item.as_str().or(item["name"].as_str()).unwrap_or_default();
+    // Captures `torch` in `torch>=2.5`, and nothing in a URL such as `git+https://host/app`.
     let name = pattern!(r"\A([A-Za-z0-9][\w.-]*)(?:[^+:\w.-]|\z)").value(requirement);
     name.map_or(requirement.into(), |name| {
         name.to_lowercase().replace(['_', '.'], "-")
@@ -78,6 +79,7 @@ impl StagePackages {
                 .map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
             packages
                 .variant
+                // Discard a variant that does not have three digits, such as `cu92`.
                 .take_if(|variant| variant.len() != "cu126".len());
         }
         packages
@@ -86,6 +88,7 @@ impl StagePackages {
     /// Records an apt package that is part of Python itself, such as `python3.11-dev`. Returns
     /// false for any other package.
     pub fn record_python_package(&mut self, package: &str) -> bool {
+        // Captures `3.11` in `python3.11-dev`, `3` in `python3-pip`, and an empty text for `pip`.
         let python = pattern!(
             r"^(?:lib)?python(3\.\d\d?|3|)(?:-(?:dev|venv|pip|distutils|wheel|setuptools|full|minimal|is-python3))?(?:=|$)",
             "^pip()$"
@@ -107,8 +110,11 @@ impl StagePackages {
     /// Records an apt package. cuDNN, NCCL, TensorRT and Python get their own keys.
     pub fn add_apt_package(&mut self, package: &str, line: usize) {
         let (name, version) = package.split_once('=').unwrap_or((package, ""));
+        // Captures `9.1.0` in the package version `9.1.0.70-1`.
         let pinned_version = pattern!(r"^(\d+\.\d+\.\d+)").value(version);
+        // Captures the major version: `9` in `libcudnn9-dev-cuda-12`.
         let cudnn = pattern!(r"^(?:lib)?cudnn([89])(?:-dev)?(?:-cuda-\d+)?$").value(name);
+        // Captures `10` in `libnvinfer10`. Names such as `tensorrt-dev` match without a version.
         let tensorrt = pattern!(
             r"^tensorrt(?:-dev|-libs)?()$|^libnv(?:infer(?:-plugin)?|onnxparsers)(?:-dev|(\d+))$"
         );
@@ -153,6 +159,7 @@ impl StagePackages {
         let Some((_, earlier)) = self.pip.iter_mut().find(|(known, _)| *known == name) else {
             return self.pip.push((name, item));
         };
+        // Captures `s3` and `>=2024` in `fsspec[s3]>=2024`.
         let with_extras = pattern!(r"\A[\w.-]+ *\[([^\]]*)\](.*)");
         let earlier_extras = earlier.as_str().and_then(|text| with_extras.value(text));
         match (item.as_str(), earlier_extras) {
@@ -219,6 +226,7 @@ impl StagePackages {
         let mut frameworks = serde_json::Map::new();
         for (name, item) in &self.pip {
             let requirement = item.as_str().unwrap_or_default();
+            // Matches `torch`, and captures `2.5` in `torch==2.5` and `torch==2.5.*`.
             let version = pattern!(r"^[\w-]+(?:==([\d.]*\d)(?:\.\*)?)?$")
                 .groups(requirement)
                 .next();
@@ -237,6 +245,7 @@ impl StagePackages {
                 _ => pip.push(item.clone()),
             }
         }
+        // As in `torch==2.6.0+cu126`.
         let torch_pin_has_variant = self
             .pip
             .iter()

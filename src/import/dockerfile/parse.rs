@@ -175,6 +175,7 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
                     "move some into a script",
                 ));
             }
+            // U+FFFD is the replacement character, which stands for bytes that were not UTF-8.
             if text.contains('\u{fffd}') {
                 return Err(line_error(
                     number,
@@ -256,6 +257,7 @@ fn read_heredoc<'a>(
     word: &str,
     lines: &mut impl Iterator<Item = (usize, &'a str)>,
 ) -> Result<Option<Heredoc>> {
+    // Matches `<<EOF` and `<<-"EOF"`. The groups are the dash, the opening quote and the name.
     let Some(opening) = pattern!(r#"^\d*<<(-?)(["']?)([\w.-]+)["']?$"#)
         .groups(word)
         .next()

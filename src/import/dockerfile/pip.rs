@@ -35,6 +35,7 @@ impl<'a> PipInstall<'a> {
     /// Parses the arguments of `pip install`. Returns `None` if a recipe's `pip` cannot express
     /// them.
     fn parse(words: &'a [String]) -> Option<Self> {
+        // Matches `-U` and `-I`, also combined as in `-qU`, and long options such as `--upgrade`.
         let replacing_option =
             pattern!(r"^-[qv]*[UI][UIqv]*$|^--(upgrade|ignore-installed|force-reinstall)$");
         let harmless_option = pattern!(
@@ -44,6 +45,7 @@ impl<'a> PipInstall<'a> {
         let ignored_option_with_value = pattern!(
             r"^--((default-)?timeout|retries|root-user-action|progress-bar|index-strategy)$"
         );
+        // Matches PyPI and PyTorch's index. Captures `cu126` in `download.pytorch.org/whl/cu126`.
         let known_index = pattern!(
             r"\Ahttps://download\.pytorch\.org/whl/(?:(cu\d{3})/?)?(?:torch_stable\.html)?\z",
             r"\Ahttps://pypi\.org/simple/?\z"
@@ -104,6 +106,7 @@ impl DockerfileStage {
         }
         // Recipe keys take effect before every step, and install from the default index.
         let mut variables = state.variables.keys().chain(self.secrets.keys());
+        // For example `PIP_EXTRA_INDEX_URL` or `UV_FIND_LINKS`.
         let has_index_variable =
             variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_match(name));
         let is_out_of_order = self.history.has_changed_pip_state
@@ -127,6 +130,7 @@ impl DockerfileStage {
             .variant
             .map(String::from)
             .or(uv_torch_backend.cloned());
+        // PyTorch's index, or a constraint such as `torch==2.5.1`, decides the variant anew.
         if install.variant.is_some()
             || install
                 .requirements
@@ -135,6 +139,7 @@ impl DockerfileStage {
         {
             self.packages.variant = variant.clone();
         }
+        // `pip_items` returns an object only for a package that is built from source.
         if let Some(item) = items.iter().find(|item| item.is_object()) {
             self.draft.note_guess(format!(
                 "line {}: {} is compiled from its source",
@@ -234,6 +239,7 @@ impl DockerfileStage {
             // as an item.
             let contents = files::read_source(&context.folder.join(source), 1 << 20)
                 .ok_or_log("read a requirements file")?;
+            // The index is needed for xformers, and for pins such as `torch==2.6.0+cu126`.
             if let Some(variant) = install.variant
                 && pattern!(r"xformers|\+cu\d{3}").is_match(&contents.text.to_lowercase())
             {

@@ -81,6 +81,7 @@ pub fn check_variable(
     // frameworks.
     if draft.mode == ImportMode::Fixed && name == "LD_LIBRARY_PATH" {
         let harmful: Vec<_> = folders
+            // `CudaFolder` recognises the folders of CUDA's libraries, stubs and cuda-compat.
             .extract_if(.., |folder| CudaFolder::of(folder).is_some())
             .collect();
         if !harmful.is_empty() {
@@ -96,6 +97,7 @@ pub fn check_variable(
 
 /// Warns if a `COPY` source is a cuDNN or driver library.
 pub fn check_copy_source(source: &str, line: usize, draft: &mut ImportDraft) {
+    // The pattern matches file names such as `libcudnn.so.9` and `libnvidia-ml.so.1`.
     let (cause, what, fix) =
         match pattern!(r"\b(libcudnn|libcuda\.so|libnvidia-)[^/]*\z").value(source) {
             None => return,
@@ -117,10 +119,12 @@ pub fn check_copy_source(source: &str, line: usize, draft: &mut ImportDraft) {
 
 /// Warns of harmful commands in a script. A step is never edited, even with `--fixed`.
 pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
+    // Captures the arguments of each `apt install` or `apt-get install`.
     let installs = pattern!(r"\bapt(?:-get)? [^;&|\n]*?install ([^;&|\n]*)").values(script);
     let installs_driver_package = installs
         .flat_map(str::split_whitespace)
         .any(|word| word.split('=').next().is_some_and(installs_driver));
+    // Captures the text with the folder in `ldconfig DIR` and `echo DIR >> /etc/ld.so.conf`.
     let loader_arguments = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
     let adds_to_loader_path = |kind: CudaFolder| {
         loader_arguments
@@ -133,6 +137,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             .push(Finding::warning(cause, format!("line {line}: this step {what}")).with_fix(fix));
     };
 
+    // The pattern matches `NVIDIA-Linux-x86_64-550.78.run` and `cuda_12.4.run --driver`.
     if installs_driver_package
         || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_match(script)
     {
@@ -142,6 +147,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "remove that command",
         );
     }
+    // For example `ln -s /usr/local/cuda/lib64/stubs/libcuda.so /usr/lib/libcuda.so.1`.
     if pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_match(script)
         || adds_to_loader_path(CudaFolder::Stubs)
     {
@@ -151,6 +157,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "name the `stubs` folder only to the linker, with -L",
         );
     }
+    // For example `cp lib/libcudnn* /usr/lib` or `tar -xf cudnn.tar.xz`.
     if pattern!(r"\b(cp|mv|ln) [^;&\n]*libcudnn|\btar [^;&\n]*cudnn").is_match(script) {
         warn(
             Cause::LibraryShadowed,
@@ -186,6 +193,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "name those packages under `apt`, as Ubuntu calls them",
         );
     }
+    // For example `/usr/lib/python3/dist-packages`, or `/usr/bin/python` as a command.
     let original_python_path = pattern!(
         r"/usr/(local/)?lib/python3[\d.]*/(dist|site)-packages|/opt/conda/lib/python|(^|&& )/usr/bin/python"
     );

@@ -108,6 +108,7 @@ impl DockerfileStage {
         let mut environment = self.run_environment(script);
         let mut script = script.to_owned();
         // The image has no apt package lists, so they must be fetched first.
+        // Captures `install` in `apt-get -y install git`.
         let first_apt_verb =
             pattern!(r"\bapt(?:-get)? (?:[^\s;&]+ )*?(update|install|build-dep|remove|purge)\b")
                 .value(&script);
@@ -149,6 +150,8 @@ impl DockerfileStage {
             }
         }
 
+        // Matches the installation of a framework, as in `pip install "jax[cuda12]"`. `\x22` is a
+        // double quote.
         if pattern!(r"\b(pip[\d.]*|conda|mamba) install\b.*[ '\x22]((py)?torch|tensorflow|jax)\b")
             .is_match(&script)
         {
@@ -205,6 +208,7 @@ impl DockerfileStage {
             if pattern!(r"\b(cd|pushd)\b").is_match(text) {
                 state.folder = None;
             }
+            // Matches `export A=1`, `A=1`, `source FILE` and `. FILE`.
             state.sets_variables |= pattern!(r"^(export |source |\. |\w+=)").is_match(text);
             return Disposition::Kept;
         };
@@ -242,7 +246,9 @@ impl DockerfileStage {
         };
 
         let mut program = program.rsplit('/').next().unwrap_or(program);
+        // Captures `3.11` in `python3.11`, and an empty text for `python`.
         let python = pattern!(r"\Apython(3\.\d+|3|)\z").value(program);
+        // Treat `python -m pip ARGS` and `uv pip ARGS` as `pip ARGS`, and other modules likewise.
         if let [flag, module, after @ ..] = rest
             && ((python.is_some() && flag == "-m") || (program == "uv" && flag == "pip"))
         {
@@ -265,6 +271,7 @@ impl DockerfileStage {
                 && !has_own_python =>
             {
                 let disposition = self.import_pip_install(&rest[1..], &inline_env, state, context);
+                // Matches an unquoted requirement such as `numpy>=2`.
                 if pattern!(r"\s[\w.-]+>=").is_match(text)
                     && matches!(disposition, Disposition::Dropped)
                 {
@@ -317,6 +324,7 @@ impl DockerfileStage {
 
 /// Returns whether a command only deletes a package manager's cache or temporary files.
 fn empties_a_cache(command: &str) -> bool {
+    // For example `rm -rf /var/lib/apt/lists/*` or `pip cache purge`.
     let cleanup_command = pattern!(
         r"\Arm (-\w+ )+((/var/lib/apt/lists|/var/cache/|(/var)?/tmp/\*|(~|/root)/\.cache)\S* ?)+\z",
         r"\Afind /var/(cache|lib/apt).* -delete\z",
@@ -328,12 +336,16 @@ fn empties_a_cache(command: &str) -> bool {
 /// Recognises a command whose job cudabox does itself. Returns a description of it, with the reason
 /// why it is dropped.
 fn redundant_command(command: &str, has_own_python: bool) -> Option<&'static str> {
+    // Matches commands that remove NVIDIA's apt source or handle its signing key. `3bf863cc` and
+    // `7fa2af80` are the ids of NVIDIA's keys.
     let repository = pattern!(
         r"\Arm (-\w+ )*(/etc/apt/sources\.list\.d/(cuda|nvidia-ml)\S* ?)+\z",
         r"\A(apt-key|wget|curl|dpkg|rm) .*(3bf863cc|7fa2af80|cuda-keyring)"
     );
+    // For example `sed -i s/archive.ubuntu.com/MIRROR/ /etc/apt/sources.list`.
     let mirror =
         pattern!(r"\Ased -i.*(archive|security)\\?\.ubuntu\\?\.com.* /etc/apt/sources\.list\S*\z");
+    // For example `python3 get-pip.py` or `ln -s /usr/bin/python3 /usr/bin/python`.
     let python = pattern!(
         r"\Aadd-apt-repository .*ppa:deadsnakes",
         r"\A(wget|curl|rm|python[\d.]*) .*get-pip\.py",
@@ -369,7 +381,8 @@ fn shell_script(instruction: &Instruction) -> String {
             }
         }
         // Remove the indentation of continued lines, if it is certain which spaces are inside
-        // quotes.
+        // quotes. That is uncertain with non-ASCII text, `$'...'`, or a command substitution after
+        // a double quote.
         (_, [])
             if instruction.spans_several_lines
                 && !pattern!(r#"[^\x00-\x7f]|\$'|"[^"]*(\$\(|`)"#).is_match(&instruction.text) =>

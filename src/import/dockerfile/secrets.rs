@@ -22,6 +22,7 @@ pub type SecretVariables = BTreeMap<String, Keyword>;
 
 /// Returns the variables that the Dockerfile uses as passwords, whatever their names.
 pub fn passwords_in(dockerfile: &str) -> HashSet<&str> {
+    // Captures `PW` in `https://me:$PW@host`, `Authorization: Bearer $PW` and `--password $PW`.
     let password_uses = pattern!(
         r"://(?:[^/\s@]*:)?\$\{?(\w+)\}?@",
         r#"(?i)(?:authorization: *(?:bearer|basic|token) +|--(?:password|token|api-key)[ =]"?)\$\{?(\w+)"#

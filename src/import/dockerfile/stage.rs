@@ -109,6 +109,7 @@ impl DockerfileStage {
                 profile,
                 ..
             }) => {
+                // A `devel` image, which has nvcc, also gets OpenGL's headers.
                 stage.add_opengl(profile.has_nvcc(), line);
             }
             Some(DockerfileBase {

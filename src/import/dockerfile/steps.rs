@@ -296,6 +296,8 @@ fn remove_empty_workdir_command(
         || script.contains(unmentioned_folders[outermost]);
     unmentioned_folders.retain(|folder| !is_mentioned(folder));
     let makes_a_home = may_be_home_folder && pattern!(r"\b(useradd|adduser) ").is_match(script);
+    // The pattern matches other commands that create a path: `git clone`, `mkdir` without an
+    // option, `ln -s` and `mv`.
     if !makes_a_home && !pattern!(r"\b(clone |mkdir [^-]|ln -s|mv )").is_match(script) {
         return None;
     }
@@ -305,7 +307,7 @@ fn remove_empty_workdir_command(
     ))
 }
 
-/// Returns the names of the variables that `text` refers to.
+/// Returns the names of the variables that `text` refers to, as in `$A`, `${A}` or `${#A}`.
 pub fn variables_in(text: &str) -> HashSet<&str> {
     pattern!(r"\$\{?#?(\w+)").values(text).collect()
 }

@@ -25,6 +25,7 @@ impl DockerfileStage {
         state: &RunState,
         context: &DockerfileContext,
     ) -> Disposition {
+        // Matches the options that can be ignored, such as `--frozen` and `--no-dev`.
         let harmless_option = pattern!(
             r"\A(-[qv]+|--(frozen|locked|no-dev|no-cache|no-progress|compile-bytecode|inexact|active|link-mode=\w+))\z"
         );

@@ -4,7 +4,8 @@
 //! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
 //! which cudabox builds an image. A draft is a recipe under construction, with notes for the user.
 //! A step is a command, copy or download in the recipe's `steps` list. A capture is the output of
-//! cudabox's script that describes a machine or an image.
+//! cudabox's script that describes a machine or an image. A CUDA series is a major and minor
+//! version, such as 12.9.
 
 mod variables;
 
@@ -41,12 +42,14 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
 
 /// Returns whether `text` is an absolute path with no characters that are special to a shell.
 fn is_safe_path(text: &str) -> bool {
+    // A component may be hidden, as in `/home/me/.local`, but may not be `.` or `..`.
     pattern!(r"\A(/+[A-Za-z0-9_+-][A-Za-z0-9._+-]*|/+\.[A-Za-z0-9_][A-Za-z0-9._+-]*)+/?\z")
         .is_match(text)
         && text.len() < 500
 }
 
-/// Returns whether the OS or a package installs libraries into `folder`.
+/// Returns whether the OS or a package installs libraries into `folder`, as they do into
+/// `/usr/lib/x86_64-linux-gnu` and `/usr/local/cuda-12.9/lib64`.
 fn is_packaged_library_folder(folder: &str) -> bool {
     pattern!(
         r"\A(/usr)?/lib(64|/[a-z0-9_]+-linux-gnu)?\z",
@@ -58,6 +61,7 @@ fn is_packaged_library_folder(folder: &str) -> bool {
 /// Adds the steps and variables of one setup to a draft.
 struct EnvironmentImporter<'a> {
     setup: &'a ExistingSetup<'a>,
+    /// The OS, toolkits, libraries and frameworks that were chosen for the draft's recipe.
     stack: &'a Stack,
     draft: &'a mut ImportDraft,
 }
@@ -83,6 +87,7 @@ impl EnvironmentImporter<'_> {
             return;
         }
         for toolkit in stack::toolkits(self.setup.observed) {
+            // For example `/usr`, `/usr/lib/cuda` or `/usr/local/cuda-12.9`.
             let is_usual_home =
                 |home: &&str| pattern!(r"\A/usr(/local/cuda[-0-9.]*|/lib/.*)?/?\z").is_match(home);
             if let Some(home) = toolkit
@@ -112,6 +117,7 @@ impl EnvironmentImporter<'_> {
         };
         let is_nvcc_off_path = toolkits.iter().any(|toolkit| toolkit.has_nvcc)
             && capture.lines("nvcc").any(|line| line == "(no nvcc)");
+        // The folder that the link /usr/local/cuda points to.
         let link_target = capture.field("alternatives", "/usr/local/cuda ->");
         let linked_toolkit = toolkits[1..]
             .iter()
@@ -151,6 +157,7 @@ impl EnvironmentImporter<'_> {
             .env
             .get("LD_LIBRARY_PATH")
             .map_or("", String::as_str);
+        // `gcc`, the host compiler, is set only for a toolkit that has nvcc.
         let toolkit_has_stub = self.stack.toolkit().from != InstallMethod::Wheels
             && self.stack.toolkit().gcc.is_some();
         for library in self
@@ -163,6 +170,7 @@ impl EnvironmentImporter<'_> {
             let Some(command) = self.link_command(&library) else {
                 continue;
             };
+            // The pattern accepts only known libraries with a version, such as `libcudnn.so.9`.
             if !is_safe_path(folder)
                 || !pattern!(r"\Alib(cuda|cudart|cublas|cudnn|nccl|nvJitLink)\.so(\.[0-9]+)+\z")
                     .is_match(name)
@@ -206,6 +214,7 @@ impl EnvironmentImporter<'_> {
             .stack
             .cudnn
             .as_ref()
+            // `file` is set if the recipe supplies its own cuDNN file.
             .filter(|cudnn| cudnn.file.is_none())
         else {
             return;
@@ -215,6 +224,7 @@ impl EnvironmentImporter<'_> {
             .observed
             .python_packages
             .get(&layers::cudnn_wheel(self.stack));
+        // `admits` checks that the wheel's version would satisfy the recipe's `cudnn`.
         if wheel
             .and_then(|wheel| CudnnVersion::parse_prefix(&wheel.version))
             .is_some_and(|version| cudnn.admits(&version))

@@ -27,10 +27,12 @@ fn is_safe_value(name: &str, value: &str) -> bool {
         "CUDA_HOME" | "CUDA_PATH" | "CUDA_ROOT" => value.is_empty() || is_safe_path(value),
         "CUDACXX" => is_safe_path(value) && value.ends_with("/bin/nvcc"),
         "CC" | "CXX" | "CUDAHOSTCXX" | "NVCC_CCBIN" => {
+            // For example `cc` or `/usr/bin/g++-12`.
             pattern!(r"\A(/usr/bin/)?(gcc|g\+\+|cc|c\+\+)(-[0-9]{1,2})?\z").is_match(value)
         }
         // Only known options pass, because others can name a program for nvcc to run.
         "NVCC_PREPEND_FLAGS" | "NVCC_APPEND_FLAGS" => {
+            // For example `-allow-unsupported-compiler -arch=sm_89 -ccbin g++-12`.
             let known_options = pattern!(
                 r"\A( *--?(allow-unsupported-compiler|(arch|std)[ =][a-z0-9_+]+|ccbin[ =](/usr/bin/)?g(cc|\+\+)(-[0-9]{1,2})?))* *\z"
             );
@@ -71,7 +73,7 @@ impl EnvironmentImporter<'_> {
             return;
         }
 
-        // A variable that names a gcc version needs that compiler installed.
+        // A variable that names a gcc version, as `CXX=g++-12` does, needs that compiler installed.
         if !name.ends_with("PATH")
             && let Some(gcc) = pattern!(r"\bg(?:cc|\+\+)-([0-9]{1,2})\b").value(&value)
             && self
@@ -103,6 +105,7 @@ impl EnvironmentImporter<'_> {
                 .setup
                 .capture
                 .is_some_and(|capture| capture.is_of_image()),
+            // `embedded` is the recipe stored in an image that cudabox built.
             ("CUDAARCHS" | "TORCH_CUDA_ARCH_LIST", _) => self
                 .setup
                 .embedded
@@ -158,6 +161,7 @@ impl EnvironmentImporter<'_> {
             (Some((_, rest)), Some(python)) => {
                 format!(
                     "/opt/venv/lib/python{}/site-packages/{rest}",
+                    // The major and minor version, such as 3.12.
                     python.version.series()
                 )
             }

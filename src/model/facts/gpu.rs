@@ -133,7 +133,7 @@ impl Gpu {
     /// Returns whether the GPU runs the server builds of CUDA.
     pub fn server_cuda(&self) -> ServerCuda {
         match self.sm {
-            // Only Jetson boards have these capabilities: Nano and TX1, TX2, Xavier, and Orin.
+            // These are Jetson boards: 5.3 is Nano and TX1, 6.2 is TX2, 7.2 is Xavier, 8.7 is Orin.
             Sm(53 | 62 | 72) => ServerCuda::Never,
             Sm(87) => ServerCuda::Since {
                 cuda: CudaVersion::new(&[13, 2]),

@@ -129,6 +129,7 @@ pub fn cuda_in_word(word: &str) -> Option<u32> {
     if !matches!(digits.len(), 2 | 3) || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return None;
     }
+    // The first two digits are the major version. Only CUDA 10 to 19 is recognised.
     digits[..2]
         .parse()
         .ok()
