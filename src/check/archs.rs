@@ -21,6 +21,8 @@ pub fn resolve_archs(
     findings: &mut Vec<Finding>,
 ) -> Vec<CodeArch> {
     if recipe.archs.is_empty() {
+        // `sm_list` has the compute capabilities that this nvcc can compile for. PTX is added if
+        // native code for the chosen one does not run on the GPU.
         let nearest_supported_arch = |gpu: &Gpu| {
             let newest_supported_sm = release
                 .and_then(|release| release.sm_list.iter().filter(|sm| **sm <= gpu.sm).max());
@@ -37,6 +39,7 @@ pub fn resolve_archs(
     }
 
     let mut errors = Vec::new();
+    // The profile says how much of the toolkit is installed. `runtime` has no nvcc.
     if let Some(release) = release
         && recipe.cuda.profile.has_nvcc()
     {

@@ -6,6 +6,9 @@
 //! framework that loads the image's CUDA toolkit. The tables are the compatibility data built into
 //! cudabox. A series is a `major.minor` version, such as 12.9. Companion packages, such as
 //! torchvision, work with only some builds.
+//!
+//! The stack is the set of versions chosen for a recipe. A target is a machine (a GPU and a driver)
+//! that the image must run on. The profile says how much of the toolkit is installed.
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
@@ -105,19 +108,20 @@ pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<B
         return Vec::new();
     }
     let allowed = matching_builds(framework, requested);
-    let compatible_torch_builds = if framework == Framework::Torch {
+    let builds_for_companions = if framework == Framework::Torch {
         companions::compatible_torch_builds(recipe, &allowed)
     } else {
         allowed.clone()
     };
     // If no build suits the companion packages, keep them all, so that each conflict is reported.
-    let suits_companions = !compatible_torch_builds.is_empty();
+    let suits_companions = !builds_for_companions.is_empty();
     let builds = if suits_companions {
-        compatible_torch_builds
+        builds_for_companions
     } else {
         allowed.clone()
     };
     let newest = |builds: &[&FrameworkBuild]| builds.last().map(|build| build.version.clone());
+    // The recipe states no version, and no companion package rules out the newest release.
     let allows_newer_release = requested.version.is_empty() && newest(&builds) == newest(&allowed);
 
     let to_candidate = |build| {

@@ -45,6 +45,7 @@ impl RequestedCompanion {
             let project_rows = TorchCompanion::all()
                 .iter()
                 .filter(|row| row.project == line.name);
+            // A package that has no row in the table is not a companion.
             project_rows.clone().next()?;
             let versions = requested_versions(recipe, line)?;
             let rows: Vec<_> = project_rows
@@ -52,6 +53,7 @@ impl RequestedCompanion {
                 .collect();
             let torch = rows
                 .iter()
+                // `torch_for` returns the torch versions that these releases were built for.
                 .map(|row| intersection(&row.torch_for(&versions), &requested.version))
                 .collect();
             (!rows.is_empty()).then(|| Self {
@@ -147,6 +149,7 @@ pub fn torch_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String>
 
 /// Explains why the recipe's triton cannot run with this TensorFlow build, if it cannot.
 pub fn tensorflow_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
+    // `crashing_triton` is the first triton series whose import crashes Python beside this build.
     let safe_triton_versions =
         VersionSpecifier::less_than_version(build.crashing_triton.clone()?).into();
     let lines = recipe

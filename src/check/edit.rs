@@ -56,10 +56,11 @@ pub fn apply_edits<'a>(recipe: &Recipe, edits: impl IntoIterator<Item = &'a Reci
             RecipeEdit::AutoGcc => recipe.gcc = None,
             RecipeEdit::LatestNccl => recipe.nccl = Some(VersionReq::Newest),
             RecipeEdit::Cudnn(version) => {
+                // `from` is the install method. It is kept, unless it goes with a `file`.
                 let from = recipe
                     .cudnn
-                    .filter(|old| old.file.is_none())
-                    .and_then(|old| old.from);
+                    .filter(|cudnn| cudnn.file.is_none())
+                    .and_then(|cudnn| cudnn.from);
                 recipe.cudnn = Some(Cudnn {
                     version,
                     from,
@@ -236,6 +237,7 @@ impl RecipeEdit {
 /// Returns the `--set` values that apply `edits`.
 pub fn set_arguments(recipe: &Recipe, edits: &[RecipeEdit]) -> Vec<String> {
     let edited = apply_edits(recipe, edits);
+    // A key has a span (a source location) only if it is written in the recipe.
     let is_written = |key: &str| recipe.span_of(key).is_some();
     let clear_if_written = |key: &str| is_written(key).then(|| format!("{key}="));
     let mut arguments = Vec::new();
@@ -252,6 +254,7 @@ pub fn set_arguments(recipe: &Recipe, edits: &[RecipeEdit]) -> Vec<String> {
             }
             RecipeEdit::Python(version) => arguments.push(format!("python.version={version}")),
             RecipeEdit::InstallMethod(..) | RecipeEdit::Cuda(..) | RecipeEdit::RemoveToolkit(_) => {
+                // A plain toolkit is written as a version, and not as a `{version: ...}` item.
                 let has_one_plain_toolkit =
                     recipe.cuda.toolkits.len() == 1 && !is_written("cuda.version.0.version");
                 arguments.push(match edit {
@@ -399,6 +402,7 @@ fn pip_set_argument(recipe: &Recipe, edits: &[RecipeEdit]) -> Option<String> {
         format!(
             "pip={}",
             json!(Vec::from_iter(
+                // `pip_item` restores the line's options, such as `index`.
                 lines.iter().map(|line| recipe.pip_item(line))
             ))
         )

@@ -3,6 +3,8 @@
 //! An extension is a Python package that is built from source, such as a PyTorch CUDA extension.
 //! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks. A
 //! stage is a helper image that the main image copies files from.
+//!
+//! A profile says how much of the toolkit is installed.
 
 use super::Stack;
 use crate::model::facts::Framework;
@@ -39,9 +41,9 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
             {
                 let message =
                     format!("{build} refuses to compile {name} with the nvcc of CUDA {cuda_major}");
-                let set = vec![format!("cuda.version={}", build.cuda.major())];
+                let overrides = vec![format!("cuda.version={}", build.cuda.major())];
                 Finding {
-                    suggested_overrides: set,
+                    suggested_overrides: overrides,
                     ..Finding::error(Cause::FrameworkToolkitMismatch, message)
                 }
                 .with_fix(format!("set `cuda: {}`", build.cuda.major()))

@@ -5,6 +5,9 @@
 //! build is one release of a framework for one CUDA version, such as torch 2.9.1 for CUDA 12.8. The
 //! tables are the compatibility data built into cudabox. A target is a machine (a GPU and a driver)
 //! that the image must run on.
+//!
+//! A series is a `major.minor` version, such as 3.12. An extension is a Python package that is
+//! built from source. A variant is the label of a build's CUDA version, such as `cu128`.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -105,6 +108,7 @@ impl<'a> FrameworkSelector<'a> {
         findings.extend(self.check_unlisted());
         (
             Some(ResolvedPython {
+                // Any Python other than the distribution's own is a standalone build.
                 standalone: version != self.recipe.os.python_default,
                 version,
             }),
@@ -140,6 +144,7 @@ impl<'a> FrameworkSelector<'a> {
                      on_default_index,
                      ..
                  }| {
+                    // `code.cubins` is empty if the tables do not list the build's kernels.
                     let kernels_unknown = has_gpus && build.code.cubins.is_empty();
                     // Among one release's builds, prefer the newest CUDA that is not newer than the
                     // toolkit.
@@ -148,6 +153,7 @@ impl<'a> FrameworkSelector<'a> {
                         Reverse(&build.cuda),
                     );
                     (
+                        // `false` sorts first, so each of these three conditions is a drawback.
                         build.cuda.major() != toolkit_version.major(),
                         !on_default_index,
                         kernels_unknown,
@@ -294,10 +300,11 @@ impl<'a> FrameworkSelector<'a> {
             })
         })?;
 
+        // A newer release that would work, but that is not on the default index.
         let on_torch_index = newer_builds().find(|other| {
             (other.build.cuda.major() == cuda_major && !other.on_default_index)
                 && other.works(python)
-                && other_frameworks().all(|pick| find_conflict(other, pick).is_none())
+                && other_frameworks().all(|chosen| find_conflict(other, chosen).is_none())
         });
         let fix = on_torch_index.map(|BuildCandidate { build, .. }| {
             format!(

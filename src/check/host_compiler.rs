@@ -1,4 +1,6 @@
 //! Chooses the gcc that nvcc uses, and checks gcc and glibc against nvcc's limits.
+//!
+//! A series is a `major.minor` version, such as 12.9.
 
 use std::fmt;
 
@@ -58,7 +60,7 @@ pub fn choose_gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Findin
         .as_ref()
         .or(best_os_gcc)
         .unwrap_or(&os.gcc_default);
-    // A missing gcc is certain only if cudabox knows all of this OS's gcc versions.
+    // `lists_complete` means that a gcc which is not in `gcc_available` is known to be unavailable.
     let severity_if_missing = if os.lists_complete {
         Severity::Error
     } else {

@@ -3,6 +3,8 @@
 //! A target is a machine (a GPU and a driver) that the image must run on. A build is one release of
 //! a framework for one CUDA version, such as torch 2.9.1 for CUDA 12.8. The tables are the
 //! compatibility data built into cudabox.
+//!
+//! A series is a `major.minor` version, such as 12.9.
 
 use super::targets::{self, MachineContext};
 use crate::model::facts::{Arch, Framework, FrameworkBuild, Gpu, KernelSupport};
@@ -40,6 +42,7 @@ fn kernel_gap<'a>(
             build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm);
         return is_too_new.then_some((gpu, KernelGap::GpuTooNew));
     }
+    // `build.code` lists the GPU architectures that the wheel has cubins and PTX for.
     let gap = match build.code.support(gpu.sm) {
         KernelSupport::Cubin => return None,
         KernelSupport::GpuTooOld => KernelGap::GpuTooOld,

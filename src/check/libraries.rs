@@ -3,6 +3,8 @@
 //! The tables are the compatibility data built into cudabox. A target is a machine (a GPU and a
 //! driver) that the image must run on. The stack is the set of versions chosen for a recipe: OS,
 //! CUDA, cuDNN, Python and frameworks.
+//!
+//! A series is a `major.minor` version, such as 12.9.
 
 use std::collections::BTreeSet;
 
@@ -23,49 +25,50 @@ pub fn resolve_cudnn(
     let oldest_gpu = recipe.gpus().min_by_key(|gpu| gpu.sm);
     let requested_releases: Vec<_> = CudnnRelease::all()
         .iter()
-        .filter(|row| requested.version.matches(&row.cudnn))
+        .filter(|release| requested.version.matches(&release.cudnn))
         .collect();
     let releases_for_cuda: Vec<_> = requested_releases
         .iter()
-        .filter(|row| row.cuda_majors.contains(&cuda_major))
+        .filter(|release| release.cuda_majors.contains(&cuda_major))
         .collect();
     let cudnn_9 = CudnnVersion::new(&[9]);
+    // `version.version()` is the number that the recipe states, or `None` for `latest`.
     let framework_needing_8 =
         builds::framework_needing_cudnn_8(recipe).filter(|_| requested.version.version().is_none());
-    let newest_fitting = releases_for_cuda.iter().rfind(|row| {
-        oldest_gpu.is_none_or(|gpu| row.runs_on(gpu.sm))
-            && (framework_needing_8.is_none() || row.cudnn < cudnn_9)
+    let newest_fitting = releases_for_cuda.iter().rfind(|release| {
+        oldest_gpu.is_none_or(|gpu| release.runs_on(gpu.sm))
+            && (framework_needing_8.is_none() || release.cudnn < cudnn_9)
     });
 
     let newest_listed = &CudnnRelease::all().last()?.cudnn;
     let version = newest_fitting
         .or(releases_for_cuda.last())
-        .map(|row| &row.cudnn)
+        .map(|release| &release.cudnn)
         .or(requested.version.version())
         .unwrap_or(newest_listed);
     let first_for_cuda = CudnnRelease::all()
         .iter()
-        .find(|row| row.cuda_majors.contains(&cuda_major))
-        .map(|row| &row.cudnn);
-    let first_without_gpu =
+        .find(|release| release.cuda_majors.contains(&cuda_major))
+        .map(|release| &release.cudnn);
+    let first_dropping_gpu =
         oldest_gpu.and_then(|gpu| CudnnRelease::first_without_support_for(gpu.sm));
     let dropped_gpu = oldest_gpu.filter(|_| {
-        first_without_gpu
+        first_dropping_gpu
             .as_ref()
             .is_some_and(|limit| version >= limit)
     });
 
     let finding = match (newest_fitting, dropped_gpu, first_for_cuda) {
-        (Some(row), ..) => requested_releases
+        (Some(release), ..) => requested_releases
             .last()
-            .filter(|newest| newest.cudnn.series() != row.cudnn.series())
+            .filter(|newest| newest.cudnn.series() != release.cudnn.series())
             .map(|_| {
                 let reason = match (framework_needing_8, oldest_gpu) {
                     (Some(framework), _) => format!("this {framework} needs cuDNN 8"),
                     (_, Some(gpu))
                         if releases_for_cuda
                             .last()
-                            .is_some_and(|last| last.cudnn != row.cudnn) =>
+                            .is_some_and(|last| last.cudnn != release.cudnn) =>
                     {
                         format!("later ones have dropped {gpu}")
                     }
@@ -86,8 +89,11 @@ pub fn resolve_cudnn(
         // Only a framework's need for cuDNN 8 is unmet, and the framework's check reports that.
         _ if !releases_for_cuda.is_empty() => None,
         (.., Some(_)) if !requested_releases.is_empty() => {
-            let majors =
-                BTreeSet::from_iter(requested_releases.iter().flat_map(|row| &row.cuda_majors));
+            let majors = BTreeSet::from_iter(
+                requested_releases
+                    .iter()
+                    .flat_map(|release| &release.cuda_majors),
+            );
             let message = format!(
                 "cuDNN {version} is built for CUDA {}, not {cuda_major}",
                 join_words(majors, "and")
@@ -141,7 +147,8 @@ pub fn resolve_cudnn(
     });
     findings.extend(check_cudnn_archive(recipe, &requested, from, version));
 
-    let below = first_without_gpu
+    // The exclusive upper bound on the cuDNN version.
+    let below = first_dropping_gpu
         .into_iter()
         .chain(framework_needing_8.map(|_| cudnn_9))
         .min();
@@ -151,6 +158,7 @@ pub fn resolve_cudnn(
         version: version.clone(),
         from,
         file: requested.file.clone(),
+        // Only locking can decide that a cuDNN wheel serves the whole image.
         shared: false,
     })
 }
@@ -188,6 +196,7 @@ fn gpu_newer_than_cudnn<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Optio
 /// Returns whether a cuDNN wheel of this version can replace the stack's own cuDNN.
 pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -> bool {
     // `latest` allows any version, but nobody who writes it means an earlier major version.
+    // `admits` checks the recipe's version and the upper bound that the stack sets.
     let is_allowed =
         |cudnn: &ResolvedCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
     let mut builds_using_toolkit = stack
@@ -226,6 +235,7 @@ fn apply_file_name(
     let cuda = name
         .split_once("cuda")
         .and_then(|(_, rest)| CudaVersion::parse_prefix(rest.trim_start_matches('-')));
+    // A number outside 10 to 19, such as the 118 of `cuda118`, is not a major version.
     if let Some(cuda) =
         cuda.filter(|cuda| cuda.major() != cuda_major && (10..20).contains(&cuda.major()))
     {

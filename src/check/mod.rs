@@ -8,6 +8,9 @@
 //!
 //! An error means that something is known to fail. Something that is unsupported, or newer than the
 //! tables, is a warning.
+//!
+//! A series is a `major.minor` version, such as 12.9. An extension is a Python package that is
+//! built from source. A stage is a helper image that the main image copies files from.
 
 mod archs;
 mod builds;
@@ -103,6 +106,7 @@ pub fn check_among(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
     }
     let stage_findings = stages::check_stages(recipe, &verdict.stack, &verdict.findings);
     verdict.findings.extend(stage_findings);
+    // `notes` are the warnings from loading the recipe, about the files that it refers to.
     verdict.findings.extend(recipe.notes.iter().cloned());
     verdict.findings.sort_by_key(|finding| finding.severity);
     // `--as-is` turns errors into warnings. `Severity` sorts errors first, so `max` is the milder

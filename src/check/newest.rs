@@ -87,6 +87,7 @@ pub fn newest_that_fits<C: Display, T>(
         let equally_bad: Vec<_> = (0..scores.len())
             .filter(|index| scores[*index].error_count == scores[best_index].error_count)
             .collect();
+        // The first of these whose main objection is an error that the chosen candidate lacks.
         let first_different = equally_bad.partition_point(|index| {
             main_objection(*index)
                 .is_none_or(|(affects_chosen, finding)| affects_chosen || !finding.is_error())

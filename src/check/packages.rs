@@ -55,12 +55,12 @@ impl CudaNeed {
                 return need(format!("{name}[{extra}]"), vec![major], false);
             }
         }
-        let label = versions
+        let local_version = versions
             .iter()
             .find_map(|specifier| specifier.version().local().first())?;
         need(
             format!("{name}{versions}"),
-            vec![cuda_in_word(&label.to_string())?],
+            vec![cuda_in_word(&local_version.to_string())?],
             false,
         )
     }
@@ -75,6 +75,7 @@ pub fn format_specifiers(versions: &VersionSpecifiers) -> String {
 /// `cupy-cuda12x`. The recipe's parser has moved these to `frameworks`.
 fn cuda_specific_lines(recipe: &Recipe, framework: Framework) -> Vec<Requirement> {
     let spec = framework.spec();
+    // `fixed()` returns the project's name only if it is the same for every CUDA version.
     if spec.project.fixed().is_some() || !recipe.frameworks.contains_key(&framework) {
         return Vec::new();
     }
@@ -115,7 +116,7 @@ pub fn cuda_needs(recipe: &Recipe) -> Vec<CudaNeed> {
         .keys()
         .flat_map(|framework| cuda_specific_lines(recipe, *framework))
         .collect();
-    let need = |line: &Requirement| {
+    let applicable_need = |line: &Requirement| {
         let need = CudaNeed::of(line)?;
         applies(recipe, line).then_some(need)
     };
@@ -123,7 +124,7 @@ pub fn cuda_needs(recipe: &Recipe) -> Vec<CudaNeed> {
         .pip
         .iter()
         .chain(&framework_lines)
-        .filter_map(need)
+        .filter_map(applicable_need)
         .collect()
 }
 

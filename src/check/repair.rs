@@ -7,6 +7,8 @@
 //! To relax a key is to give it the value that constrains the other versions least, such as `cuda:
 //! latest`. The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and
 //! frameworks. A target is a machine (a GPU and a driver) that the image must run on.
+//!
+//! A series is a `major.minor` version, such as 12.9.
 
 use std::collections::BTreeSet;
 
@@ -46,7 +48,7 @@ impl Adjustment {
 /// Gives every error in `verdict` the same fix, which resolves all of them.
 pub fn suggest_fix(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
     let edits = search(recipe, offered, verdict);
-    let set = set_arguments(recipe, &edits);
+    let overrides = set_arguments(recipe, &edits);
     let hint = join_words(
         edits.iter().map(|edit| edit.describe(recipe, &edits)),
         "and",
@@ -69,13 +71,13 @@ pub fn suggest_fix(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut V
         } else {
             format!("{hint}, or {existing}")
         };
-        finding.suggested_overrides.clone_from(&set);
+        finding.suggested_overrides.clone_from(&overrides);
     }
 }
 
 /// Returns the changes that make the recipe pass, found as the module comment describes.
 fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Vec<RecipeEdit> {
-    // There is one slot for each adjustment. `None` keeps the recipe's own value.
+    // Returns whether the recipe passes with `edits` applied. A `None` in `edits` changes nothing.
     let passes = |edits: &[Option<RecipeEdit>]| {
         let changed = apply_edits(recipe, edits.iter().flatten());
         // The offered releases no longer apply once the install method or the OS changes.
@@ -185,6 +187,7 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
     }
 
     for index in (0..stack.toolkits.len()).rev() {
+        // `own_cuda` is the version of the toolkit that the distribution packages, if known.
         let methods = [InstallMethod::Nvidia, InstallMethod::Redist]
             .into_iter()
             .chain(recipe.os.own_cuda.iter().map(|_| InstallMethod::Distro));
@@ -196,7 +199,7 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
     for (index, toolkit) in stack.toolkits.iter().enumerate().rev() {
         let current = toolkit.version.series();
         let nearest = nearest_first(
-            ToolkitRelease::series().map(|row| row.cuda.series()),
+            ToolkitRelease::series().map(|release| release.cuda.series()),
             &current,
         );
         adjustments.push(Adjustment::new(
@@ -312,8 +315,9 @@ fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
     )];
     for (index, target) in recipe.targets.iter().enumerate().rev() {
         if let Some(driver) = &target.driver {
+            // `driver_branch` is the first driver branch that can compile a release's PTX.
             let branches = nearest_first(
-                ToolkitRelease::series().map(|row| row.driver_branch.clone()),
+                ToolkitRelease::series().map(|release| release.driver_branch.clone()),
                 driver,
             );
             adjustments.push(Adjustment::new(

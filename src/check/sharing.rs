@@ -36,6 +36,8 @@ pub fn find_conflict(left: &BuildCandidate, right: &BuildCandidate) -> Option<De
     }
 }
 
+/// Returns whether the triton that `torch` requires crashes Python beside `tensorflow`. It is false
+/// for builds of other frameworks.
 fn triton_crashes(torch: &FrameworkBuild, tensorflow: &FrameworkBuild) -> bool {
     torch
         .triton

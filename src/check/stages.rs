@@ -2,6 +2,8 @@
 //!
 //! A stage is a helper image that the main image copies files from. The stack is the set of
 //! versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
+//!
+//! A profile says how much of the toolkit is installed.
 
 use super::Stack;
 use crate::model::{Cause, Finding, Severity};
@@ -13,6 +15,7 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, image_findings: &[Finding]) 
     let mut findings = Vec::new();
     for (name, stage) in recipe.stage_recipes() {
         let verdict = super::check(&stage);
+        // `Severity` sorts errors first, so this keeps errors and warnings.
         let is_new = |finding: &Finding| {
             finding.severity < Severity::Note
                 && image_findings
@@ -30,7 +33,7 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, image_findings: &[Finding]) 
                 suggested_overrides: finding
                     .suggested_overrides
                     .iter()
-                    .map(|key| format!("stages.{name}.{key}"))
+                    .map(|assignment| format!("stages.{name}.{assignment}"))
                     .collect(),
                 ..finding
             }

@@ -3,6 +3,9 @@
 //!
 //! The tables are the compatibility data built into cudabox. `cuda-compat` is NVIDIA's forward
 //! compatibility package, which lets a data-centre GPU run a newer CUDA than its driver supports.
+//!
+//! A series is a `major.minor` version, such as 12.9. A driver branch is the first number of a
+//! driver's version, such as 580. The profile says how much of the toolkit is installed.
 
 use std::fmt::{self, Display};
 
@@ -84,6 +87,7 @@ pub fn check_driver_on_gpu(context: MachineContext, target: &Target) -> Option<F
     let machine = context.machine;
     let gpu = target.gpu.as_ref()?;
     let driver = target.driver.as_ref()?;
+    // The first toolkit that compiles for this GPU.
     let first_toolkit = gpu.first_cuda.as_ref().and_then(ToolkitRelease::of);
     match (&gpu.last_driver_branch, first_toolkit) {
         (Some(last_branch), _) if last_branch.is_below(driver) => Some(Finding::error(
@@ -112,12 +116,12 @@ pub fn check_driver_on_gpu(context: MachineContext, target: &Target) -> Option<F
 pub fn check_toolkit_on_targets(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Finding> {
     let name = CudaLabel(cuda);
     check_each_target(recipe, |target| {
-        let driver = check_minimum_driver(MachineContext::of(recipe), target, &name, cuda)
+        let driver_finding = check_minimum_driver(MachineContext::of(recipe), target, &name, cuda)
             .or_else(|| check_nvcc_output(recipe, target, cuda));
-        let gpu = target.gpu.as_ref().and_then(|gpu| {
+        let gpu_finding = target.gpu.as_ref().and_then(|gpu| {
             check_jetson(recipe, gpu, cuda).or_else(|| check_toolkit_on_gpu(gpu, cuda))
         });
-        driver.into_iter().chain(gpu).collect()
+        driver_finding.into_iter().chain(gpu_finding).collect()
     })
 }
 
@@ -294,6 +298,7 @@ fn driver_below_minimum<'a>(
 ) -> Option<(&'a DriverVersion, &'static DriverVersion)> {
     let driver = target.driver.as_ref()?;
     let newest = ToolkitRelease::newest();
+    // A version newer than the tables gets the newest known release's minimum, `driver_floor`.
     let minimum = ToolkitRelease::minimum_driver(cuda)
         .or((newest.cuda < *cuda).then_some(&newest.driver_floor))?;
     driver.is_below(minimum).then_some((driver, minimum))

@@ -14,9 +14,8 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     let requested = recipe.tensorrt.as_ref()?.version();
     let cuda_major = toolkit.version.major();
     let release = TensorrtVersion::new;
-    let requested_is_before = |first_release: &[u32]| {
-        requested.is_some_and(|version| version.is_below(&release(first_release)))
-    };
+    let requested_is_before =
+        |limit: &[u32]| requested.is_some_and(|version| version.is_below(&release(limit)));
     // The first TensorRT for CUDA 13 is 10.13, and the first for CUDA 12 is 8.6.
     let first_release: &[u32] = if cuda_major > 12 { &[10, 13] } else { &[8, 6] };
     let name = requested.map_or("the newest TensorRT".into(), |version| {
@@ -31,6 +30,7 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         };
         (gpu.sm < Sm(75) && !requested_is_before(dropped_by)).then_some((gpu, last_supporting))
     });
+    // Blackwell GPUs (sm_100 and later) need TensorRT 10.8.
     let too_new_gpu = recipe
         .gpus()
         .find(|gpu| gpu.sm >= Sm(100) && requested_is_before(&[10, 8]));
@@ -39,6 +39,7 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         .as_ref()
         .and_then(|cudnn| cudnn.version.version())
         .map(|version| version.major());
+    // TensorRT before version 9 needs cuDNN 8.
     let lacks_cudnn = |version: Option<&TensorrtVersion>| {
         version.is_some_and(|version| version.major() < 9) && cudnn_major != Some(8)
     };
@@ -59,19 +60,19 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     };
 
     let mut fix = Vec::new();
-    let mut set = Vec::new();
+    let mut overrides = Vec::new();
     if requested != Some(&suggested) {
         fix.push(format!("`tensorrt: {suggested}`"));
-        set.push(format!("tensorrt={suggested}"));
+        overrides.push(format!("tensorrt={suggested}"));
     }
     if lacks_cudnn(Some(&suggested)) {
         fix.push("`cudnn: 8`".into());
-        set.push("cudnn.version=8".into());
+        overrides.push("cudnn.version=8".into());
     }
     let finding = Finding::error(Cause::TensorrtVersionMismatch, message)
         .with_fix(format!("set {}", join_words(fix, "and")));
     Some(Finding {
-        suggested_overrides: set,
+        suggested_overrides: overrides,
         ..finding.with_span(recipe.span_of("tensorrt"))
     })
 }

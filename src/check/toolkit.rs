@@ -4,6 +4,8 @@
 //! An install method is the source of a toolkit, such as NVIDIA's apt repository or a runfile. A
 //! series is a `major.minor` version, such as 12.9. The tables are the compatibility data built
 //! into cudabox. A toolkit's `position` is its index in the recipe, where 0 is the default toolkit.
+//!
+//! The profile says how much of the toolkit is installed.
 
 use std::fmt;
 
@@ -47,12 +49,13 @@ pub fn candidates(
     let mut versions: Vec<_> = match (offered, requested.from) {
         (Some(offered), _) => offered.to_vec(),
         (None, _) if requested.file.is_some() => Vec::new(),
+        // `own_cuda` is the version of the toolkit that the distribution packages.
         (None, InstallMethod::Distro) => recipe.os.own_cuda.iter().cloned().collect(),
         (None, _) => {
-            let rows = ToolkitRelease::all()
+            let releases = ToolkitRelease::all()
                 .iter()
-                .filter(|row| row.runfile.is_some() || !needs_installer);
-            rows.map(|row| row.cuda.clone()).collect()
+                .filter(|release| release.runfile.is_some() || !needs_installer);
+            releases.map(|release| release.cuda.clone()).collect()
         }
     };
 
@@ -182,15 +185,16 @@ pub fn check_duplicate_series(
 /// Reports a version that is not in the tables. It is an error only if it also cannot be installed.
 fn check_release_exists(toolkit: &Toolkit, offered: bool) -> Option<Finding> {
     let version = &toolkit.version;
-    let rows = ToolkitRelease::all();
-    if ToolkitRelease::of(version).is_some_and(|row| version.is_prefix_of(&row.cuda)) {
+    let releases = ToolkitRelease::all();
+    if ToolkitRelease::of(version).is_some_and(|release| version.is_prefix_of(&release.cuda)) {
         return None;
     }
+    // The tables lack this series, although they have a later one of the same major version.
     let was_never_released = ToolkitRelease::of(version).is_none()
-        && rows
+        && releases
             .iter()
-            .any(|row| row.cuda.major() == version.major() && row.cuda > *version);
-    let predates_tables = version.is_below(&rows[0].cuda.series());
+            .any(|release| release.cuda.major() == version.major() && release.cuda > *version);
+    let predates_tables = version.is_below(&releases[0].cuda.series());
     let is_obtainable = offered
         || toolkit.file.is_some()
         || matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base);
@@ -232,6 +236,7 @@ fn check_install_method(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
             .cuda_max
         {
             _ if series.is_below(&os.cuda_min) => Some(finding(
+                // Whether a toolkit older than `cuda_min` is known to be unavailable.
                 os.lists_complete,
                 format!(
                     "NVIDIA has no CUDA {series} for {os}: its packages there start at {}",
@@ -296,6 +301,7 @@ fn check_install_method(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
 
 /// Checks that the installer in NVIDIA's runfile can run on the recipe's OS.
 fn check_runfile(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+    // `libxml2_abi` is the N in the OS's `libxml2.so.N`.
     if toolkit.from != InstallMethod::Runfile || recipe.os.libxml2_abi == 2 {
         return None;
     }

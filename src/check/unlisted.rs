@@ -20,6 +20,7 @@ pub fn check_framework(
 ) -> Option<Finding> {
     let spec = framework.spec();
     let requested = &recipe.frameworks[&framework];
+    // `checked_in_base` says whether these checks also apply to a copy from the base image.
     if requested.from_base && !spec.checked_in_base {
         return None;
     }
@@ -81,6 +82,7 @@ fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> O
     // A range with no upper bound is not known to hold for the framework's next major version, so
     // only versions of its first major version are tried.
     let framework_major = versions_for_cuda.first()?.version().release()[0];
+    // Tests whether the two ranges overlap, by trying the versions from N.0.0 to N.99.4.
     let mut candidates = (0..100)
         .flat_map(|minor| (0..5).map(move |patch| Version::new([framework_major, minor, patch])));
     if !candidates

@@ -26,6 +26,7 @@ impl CudaFolder {
             .split('/')
             .filter(|name| !["", "."].contains(name))
             .collect();
+        // Matches `cuda`, `cuda-12.9` and `cuda-$VERSION`, or a variable such as `$CUDA_HOME`.
         let is_cuda_home = |name: &str| {
             pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_match(name) || is_cuda_home_variable(name)
         };
@@ -51,7 +52,6 @@ impl CudaFolder {
         }
     }
 
-    /// Returns whether a script or a search path names a directory of this kind, or a file in one.
     /// Returns whether a script or a search path mentions a directory of this kind, or a file in
     /// one.
     pub fn is_mentioned_in(self, text: &str) -> bool {
@@ -65,6 +65,7 @@ impl CudaFolder {
     }
 }
 
+/// Returns whether `name` is `$CUDA_HOME`, `$CUDA_PATH` or `$CUDA_ROOT`, with or without braces.
 fn is_cuda_home_variable(name: &str) -> bool {
     pattern!(r"\A\$\{?CUDA_(HOME|PATH|ROOT)\}?\z").is_match(name)
 }
@@ -132,6 +133,8 @@ pub fn check_variable(name: &str, value: &str) -> Option<Finding> {
 /// Checks `CUDA_VISIBLE_DEVICES`. CUDA stops reading the list at the first entry that names no GPU.
 fn check_visible_devices(value: &str) -> Option<Finding> {
     let first_entry = value.split(',').next()?.trim();
+    // The first pattern matches a negative index such as `-1`. The second matches an index such as
+    // `0`, or an id that starts with `GPU-` or `MIG-`.
     let why = if first_entry.is_empty() {
         "is empty, which hides every GPU".into()
     } else if pattern!(r"\A-\d").is_match(first_entry) {

@@ -35,6 +35,7 @@ impl<'a> Evidence<'a> {
             && !markers::collect_env_success().is_match(text);
         let cuda_works = markers::program_error().is_match(text)
             || (markers::cuda_started().is_match(text) && !found_no_gpu);
+        // A `Possible` symptom is only a guess, so it is dropped if CUDA works.
         let symptoms: Vec<_> = symptoms::find_in(text)
             .filter(|symptom| !cuda_works || symptom.weight != Weight::Possible)
             .collect();
@@ -87,15 +88,17 @@ impl<'a> Evidence<'a> {
 
     /// Returns the lines that report any kind of CUDA failure.
     pub fn error_lines(&self) -> Vec<String> {
+        // Matches lines such as `CUDA error: ...`, `CUDNN_STATUS_NOT_INITIALIZED` and `nvcc fatal`.
+        // `_STATUS_[^S]` leaves out `_STATUS_SUCCESS`.
         let cuda_error = pattern!(
             r"(?i)\b(cuda|nccl|cudnn|cublas) ?(runtime |driver )?(error|failure)|(CUDNN|CUBLAS|CUSOLVER|CUSPARSE)_STATUS_[^S]",
             r"CUDA_ERROR_|\b(nvcc|ptxas) fatal|nvidia-container-cli: |Failed to initialize NVML|NVRM: Xid|\bERR!",
             r"(?i)(cuda|nvcc|cuinit).{0,40}\b(failed|fails|not working|not available)|(failed|unable) to (init|load|find|use).{0,30}(cuda|gpu)",
             r"(Error|Exception): .*(CUDA|cuDNN|NVIDIA|libcu)"
         );
-        let found_no_gpu = markers::no_gpu_found();
-        let failure = if !self.cuda_works && found_no_gpu.is_match(self.text) {
-            found_no_gpu
+        let no_gpu_pattern = markers::no_gpu_found();
+        let failure = if !self.cuda_works && no_gpu_pattern.is_match(self.text) {
+            no_gpu_pattern
         } else {
             cuda_error
         };
@@ -114,6 +117,7 @@ impl<'a> Evidence<'a> {
 
     /// Returns whether the report shows a container that was started without requesting a GPU.
     pub fn lacks_gpu_request(&self) -> bool {
+        // Matches the ways to give a container a GPU, such as `--gpus` and `--runtime=nvidia`.
         let gpu_request = pattern!(
             r"--gpus|runtime[=: ]+nvidia|nvidia-docker|nvidia\.com/gpu|driver: nvidia|--nv\b|nvidia-container-cli"
         );

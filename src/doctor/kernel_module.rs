@@ -34,6 +34,7 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
 /// Looks for the reason why the kernel module is not loaded, if the report shows that it is not.
 fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
     let error = |message: &str| Finding::error(Cause::DriverNotLoaded, message);
+    // A loaded module reports its version in a line that starts with `NVRM`.
     let shows_no_driver = |capture: &Capture| {
         capture.has("gpus")
             && evidence.observed.driver.is_none()
@@ -55,6 +56,7 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
         return Some(evidence.quote_lines(finding, pattern!(r"^container: yes|\(no nvidia-smi\)")));
     }
 
+    // Matches a line of `lsmod`, `lspci -k` or NVIDIA's installer that shows nouveau (or nova).
     let nouveau = pattern!(
         r"^(nouveau|nova\w*) +\d|driver in use: nouveau|Nouveau kernel driver is currently in use"
     );
@@ -63,6 +65,7 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
     let no_headers = pattern!(
         r"^headers: no|kernel headers for kernel \S+ cannot be found|Unable to find the kernel source"
     );
+    // Matches a line of `dkms status`, such as `nvidia/580.65.06, 6.8.0, x86_64: installed`.
     let dkms_status_line = pattern!(r"^nvidia[\w-]*[/,] ?\d.*: (added|built|installed)");
     let is_built_for_kernel = |kernel: &String| {
         evidence.text.lines().any(|line| {
@@ -78,6 +81,7 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
             .map_or(!evidence.text.contains(": installed"), |kernel| {
                 !is_built_for_kernel(kernel)
             });
+    // `^.i ` matches an installed package in `dpkg -l`, such as `ii  nvidia-driver-580`.
     let has_driver = has_dkms
         || driverless_capture.is_none()
         || pattern!(r"^.i +nvidia-(driver|dkms|kernel)|NVIDIA-SMI has failed")
@@ -144,6 +148,7 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
 fn library_version(evidence: &Evidence) -> Option<DriverVersion> {
     // Libraries under `/compat/` belong to cuda-compat, and not to the installed driver.
     let mentions_driver_library = |line: &&str| line.contains("lib") && !line.contains("/compat/");
+    // Matches `libcuda.so.580.65.06` or `NVML library version: 580.65`.
     let version = pattern!(
         r"lib(?:cuda|nvidia-ml)\.so\.(\d{3}\.[\d.]*\d)",
         r"NVML library version: <version>"
@@ -157,6 +162,7 @@ fn library_version(evidence: &Evidence) -> Option<DriverVersion> {
 
 /// Checks whether the loaded module and the driver's libraries have different versions.
 fn check_library_version(evidence: &Evidence) -> Option<Finding> {
+    // Matches `NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06 ...`.
     let module: DriverVersion = pattern!(r"NVRM version:.*? (\d{3}\.[\d.]+) ")
         .value(evidence.text)?
         .parse()
@@ -173,6 +179,7 @@ fn check_library_version(evidence: &Evidence) -> Option<Finding> {
 
 /// Checks whether parts of several driver versions are installed.
 fn check_mixed_install(evidence: &Evidence) -> Option<Finding> {
+    // Matches package names such as `nvidia-driver-580-open` and `libnvidia-compute-570`.
     let driver_package = pattern!(
         r"^(nvidia-(driver|dkms|utils|kernel-dkms|open)|libnvidia-compute|libcuda1)(-\d+)?(-open|-server)*$"
     );

@@ -157,6 +157,7 @@ fn check_stub(evidence: &Evidence, libcuda: Option<&CapturedLibrary>) -> Option<
 
 /// Checks whether the libcuda of the cuda-compat package is loaded where it cannot work.
 fn check_compat(evidence: &Evidence, libcuda: &CapturedLibrary) -> Option<Finding> {
+    // The path looks like `/usr/local/cuda/compat/libcuda.so.580.65.06`.
     let compat_version: DriverVersion = libcuda
         .real_path
         .split_once("/compat/")?
@@ -197,6 +198,8 @@ fn check_visible_devices(evidence: &Evidence) -> Option<Finding> {
     }
     let value = evidence.env("CUDA_VISIBLE_DEVICES")?;
     // Pasted text may hold a placeholder such as `gpu_id` in place of the value.
+    // The first pattern matches a value that is not a list of numbers, and the second exempts words
+    // that people really use, such as `none`.
     let is_placeholder = evidence.capture.is_none()
         && pattern!(r"\A *[^-,\d ]").is_match(value)
         && !pattern!(r"(?i)\A(none|nodevfiles|void|all)(,|\z)").is_match(value);
@@ -211,12 +214,14 @@ fn check_visible_devices(evidence: &Evidence) -> Option<Finding> {
 /// Checks whether the first index in `value` is beyond the machine's last GPU.
 fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
     let gpu_index: usize = value.split(',').next()?.trim().parse().ok()?;
+    // Each GPU's line states its memory in MiB.
     let captured_gpu_count = evidence.capture.as_ref().map(|capture| {
         capture
             .lines("gpus")
             .filter(|row| row.contains("MiB"))
             .count()
     });
+    // Matches phrases such as `only one GPU` and `with a single card`, also in Chinese.
     let mentions_single_gpu = pattern!(
         r"(?i)\b(only|just|have|has|with|on) (have )?(a )?(one|1|single)[ -](nvidia )?(gpu|card)|只有一[张块个]|单卡"
     );
@@ -278,6 +283,7 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
             let first = libraries.iter().find(|library| {
                 library.name == name && is_on_library_path(evidence, library.folder)
             });
+            // A path under `site-packages/` or `dist-packages/` is a wheel's own copy.
             let Some(library) = first.filter(|library| !library.real_path.contains("-packages/"))
             else {
                 continue;
@@ -332,5 +338,6 @@ fn check_nvcc_on_path(evidence: &Evidence) -> Option<Finding> {
         toolkit.version, toolkit.home
     );
     let finding = Finding::new(evidence.toolkit_severity(), Cause::NvccNotOnPath, message);
+    // `holds=nvcc` is in the capture's line for a toolkit that has nvcc.
     Some(evidence.quote_lines(finding, pattern!(r"holds=nvcc|^PATH=")))
 }

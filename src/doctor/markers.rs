@@ -104,6 +104,7 @@ pub fn harmless_warning() -> &'static Pattern {
 /// Returns the GPU architectures that a framework lists in `text`, such as `sm_80 sm_86
 /// compute_86`.
 pub fn listed_kernels(text: &str) -> Option<CompiledCode> {
+    // Matches the list in `supports CUDA capabilities sm_80 sm_86` or `['sm_80', 'compute_86']`.
     let list = pattern!(
         r"(?:capabilities|[Aa]rchitectures:|^kernels:|\[)\s*((?:'?(?:sm|compute)_\d+[af]?'?,?\s*)+)"
     )

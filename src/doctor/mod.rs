@@ -8,6 +8,8 @@
 //! A capture is the output of cudabox's script that describes a machine or an image. A setup is the
 //! GPUs, driver and software of one machine or image. A finding is an error, warning or note for
 //! the user.
+//!
+//! A series is a `major.minor` version, such as 12.9. A symptom is a known error message.
 
 pub mod capture;
 pub mod diff;
@@ -152,6 +154,7 @@ fn shows_enough_of_setup(evidence: &Evidence) -> bool {
         !observed.gpus.is_empty() && markers::listed_kernels(evidence.text).is_some();
     // Both versions together come from nvidia-smi. One alone may have been typed by someone who
     // is describing a failure.
+    // `driver_cuda` is the newest CUDA version that the driver supports.
     let nvidia_smi_ran = observed.driver.is_some() && observed.driver_cuda.is_some();
     let driver_responds = nvidia_smi_ran
         || (evidence.has_driver() && !markers::any_failure().is_match(evidence.text));
@@ -179,6 +182,7 @@ fn next_command(evidence: &Evidence) -> &'static str {
 /// `gpus` are the compute capabilities of the GPUs that were attached.
 pub fn cause_in_image(output: &str, gpus: &[Sm]) -> Option<Cause> {
     // When no GPU is attached, a missing driver is expected and is not the cause.
+    // A `Possible` symptom is only a guess, and is skipped.
     let mut causes = symptoms::find_in(output)
         .filter(|symptom| symptom.weight != Weight::Possible)
         .map(|symptom| symptom.cause);

@@ -2,6 +2,8 @@
 //!
 //! An extension is a Python package with CUDA code that is compiled at installation. A finding is
 //! an error, warning or note for the user.
+//!
+//! A series is a `major.minor` version, such as 12.9.
 
 use super::evidence::Evidence;
 use super::observe::Os;
@@ -36,6 +38,8 @@ pub fn check_extension_build(evidence: &Evidence) -> Option<Finding> {
 
 /// Checks whether an older nvcc is in use although a newer toolkit is installed or requested.
 pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
+    // CMake prints `Compiler: /usr/bin/nvcc` when it fails to identify that compiler, and
+    // `identification is NVIDIA` when it succeeds.
     let failure = pattern!(r"Compiler: /usr/(lib/nvidia-cuda-toolkit/)?bin/nvcc");
     if failure.is_match(evidence.text)
         && evidence.observed.toolkits.len() == 1
@@ -63,6 +67,7 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
         .map(|toolkit| toolkit.version.series())
         .chain(versions_in_paths)
         .max()?;
+    // The distribution's `nvidia-cuda-toolkit` package installs into these paths.
     let is_distro_nvcc =
         pattern!(r"/usr/bin/nvcc|/usr/lib/nvidia-cuda-toolkit|Found CUDAToolkit: /usr/include")
             .is_match(evidence.text);

@@ -4,6 +4,10 @@
 //! cudabox's script that describes a machine or an image. A finding is an error, warning or note
 //! for the user. A symptom is a known error message from `symptoms.toml`. A cause is the id of a
 //! kind of problem.
+//!
+//! A rule is a check of the report's versions or settings. A symptom's weight says how strongly it
+//! points to its cause: `Sure`, `Likely` or `Possible`. Its `forms` is the pattern that matches its
+//! wordings, and its `meaning` is the message for the user.
 
 use super::evidence::Evidence;
 use super::observe::Os;
@@ -154,6 +158,7 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
             Cause::DriverNotLoaded,
             "the Windows driver has stopped, or is damaged".into(),
         ),
+        // A `driver version` of 0 or 0.0 means that there is no driver.
         (Cause::DriverTooOld, Weight::Likely)
             if pattern!(r"(?i)driver version\D{0,24}0(\.0)?\b").is_match(evidence.text)
                 && !has_driver =>
@@ -283,6 +288,7 @@ fn explain_missing_kernel(evidence: &Evidence) -> Option<(Cause, String)> {
     /// architecture before Ampere.
     const TURING: Sm = Sm(75);
     const BLACKWELL: Sm = Sm(100);
+    // Matches `capability 8.6`, `sm_120 is not`, `architecture: sm_35` or `CC 6.1`.
     let named_architectures = pattern!(
         r"(?i)capability:? \(?(sm_\d+|\d+\.\d)",
         r"\b(sm_?\d+)\)? (?:is )?not",
@@ -333,6 +339,7 @@ fn explain_missing_kernel(evidence: &Evidence) -> Option<(Cause, String)> {
 /// Decides whether an architecture that nvcc rejects is too old or too new for it. nvcc prints the
 /// same error in both cases.
 fn explain_unknown_architecture(evidence: &Evidence) -> Option<(Cause, String)> {
+    // Matches `Unsupported gpu architecture 'compute_120'` or `Value 'sm_30' is not defined`.
     let requested_sm: Sm = pattern!(r"(?:architecture|Value)\s+\W?(?:sm|compute)_(\d+)")
         .value(evidence.text)?
         .parse()

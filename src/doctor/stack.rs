@@ -5,6 +5,8 @@
 //! for the user. A target is a GPU and driver that the software must run on. The fact tables are
 //! cudabox's built-in data on GPUs and releases. A variant is the CUDA build of a framework, such
 //! as `cu126`.
+//!
+//! A series is a `major.minor` version, such as 12.9.
 
 use super::evidence::Evidence;
 use super::observe::{ObservedSetup, Os};
@@ -44,6 +46,7 @@ pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
                 .find_map(|name| observed.python_packages.get(*name))?
                 .version;
             // A report that is about something else may list TensorFlow among its packages.
+            // The pattern matches signs that TensorFlow was run: a call of `tf.`, or a path in it.
             let is_about_torch = observed.python_packages.contains_key("torch")
                 && !pattern!(r"\btf\.|tensorflow[/\\]").is_match(evidence.text);
             if is_about_torch || leading_numbers(version) < vec![2, 11] {
@@ -65,6 +68,7 @@ pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
 /// Returns whether CUDA is needed on the Mac itself. People also mention a Mac that is only their
 /// terminal, or on which their program works.
 fn needs_cuda_on_mac(text: &str) -> bool {
+    // The first pattern matches Linux and Windows paths, and the second signs of a Mac or Docker.
     let runs_on_another_os =
         pattern!(r"x86_64-linux|/home/\w|/usr/local/lib/python\S+/dist-packages|\b[A-Z]:\\")
             .is_match(text)
@@ -80,6 +84,7 @@ fn tensorflow_finds_no_gpu(text: &str) -> bool {
 /// Returns the conflicts between the GPUs, the driver, the toolkit and the frameworks.
 pub fn check(evidence: &Evidence) -> Vec<Finding> {
     let observed = evidence.observed;
+    // Whether `cuda-compat`, NVIDIA's forward compatibility package, is in use.
     let compat = pattern!(r"Forward Compatibility mode ENABLED|/compat/").is_match(evidence.text);
     let context = MachineContext {
         arch: observed.arch.unwrap_or_default(),
@@ -196,6 +201,7 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
     if evidence.cuda_works {
         return None;
     }
+    // Matches a version such as `2.9.1+cpu`.
     let cpu_version = pattern!(r"\b[12]\.\d+\.\d\S*\+cpu\b");
     if !evidence.observed.python_packages.contains_key("torch")
         && cpu_version.is_match(evidence.text)
@@ -256,6 +262,7 @@ fn check_frameworks(evidence: &Evidence, context: MachineContext, target: &Targe
         if markers::listed_kernels(evidence.text).is_some() {
             target.gpu = None;
         }
+        // A greater `Severity` is a milder one, so `max` below can only soften a finding.
         let worst_allowed_severity = if is_variant_known || evidence.cuda_fails {
             Severity::Error
         } else {
@@ -289,6 +296,7 @@ fn installed_build(
 ) -> Option<(&'static FrameworkBuild, bool)> {
     let package = observed.python_packages.get(&framework.to_string())?;
     // A nightly or source build may have any set of kernels, so only releases are looked up.
+    // The pattern captures `2.9` from `2.9.1` or `2.9.1+cu128`.
     let release = pattern!(r"^(\d+\.\d+)(?:\.\d+)?(?:\+cu\d+)?$").value(&package.version)?;
     let has_package = |prefix: &str| {
         observed
@@ -397,6 +405,7 @@ fn check_toolkit(evidence: &Evidence, context: MachineContext, target: &Target) 
             .or(distro.map(|distro| &distro.glibc));
         findings
             .extend(glibc.and_then(|glibc| rules::check_nvcc_glibc(cuda, &context.machine, glibc)));
+        // Matches a setting that selects nvcc's compiler, or two versions of g++ in `dpkg -l`.
         let may_use_other_compiler =
             pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d")
                 .is_match(evidence.text);

@@ -58,12 +58,14 @@ static SYMPTOMS: LazyLock<Vec<Symptom>> = LazyLock::new(load_symptoms);
 fn load_symptoms() -> Vec<Symptom> {
     let table: SymptomTable =
         toml::from_str(include_str!("symptoms.toml")).expect("a test parses symptoms.toml");
+    // Matches `<name>` or `<name 35>`, and captures the name and the number.
     let term_reference =
         Regex::new(r"<([a-z][a-z ]*?)(?: (\d+))?>").expect("the pattern is a literal");
     let expand_term = |captures: &Captures| {
         let number = captures.get(2).map_or("", |number| number.as_str());
         table.terms[&captures[1]].replace("NUMBER", number)
     };
+    // Each line is one alternative. A space matches any white space, and case is ignored.
     let compile_lines = |lines: String| {
         let alternatives = lines.trim().replace('\n', "|");
         let source = term_reference

@@ -5,6 +5,10 @@
 //! cudabox's script that describes a machine or an image. A cause is the id of a kind of problem.
 //! The fact tables are cudabox's built-in data on GPUs and releases. An extension is a Python
 //! package with CUDA code that is compiled at installation.
+//!
+//! `mentions.builds` are the CUDA versions that frameworks were built with, as in `cu118`. Each
+//! list in `mentions` is sorted, so its last item is the newest. A series is a `major.minor`
+//! version.
 
 use std::slice;
 
@@ -116,6 +120,7 @@ pub fn check(evidence: &Evidence) -> Option<Finding> {
         cause,
         format!("{message}, according to the versions that the text mentions"),
     );
+    // Matches lines with a version or a GPU, such as `CUDA 10.2`, `RTX 3090` or `cu118`.
     let version_lines =
         pattern!(r"(?i)(cuda|cudnn|torch|tensorflow|driver|gcc)\D{0,16}\d|[rg]tx ?\d|\bcu\d\d");
     Some(evidence.quote_lines(finding, version_lines))
@@ -137,6 +142,7 @@ fn gpus_of(evidence: &Evidence, mentions: &VersionMentions) -> Vec<Sm> {
 /// Returns the first CUDA release whose code runs on the GPU. Code for an earlier GPU of the same
 /// major architecture is compatible, except on Turing.
 fn first_cuda(gpu: Sm) -> Option<CudaVersion> {
+    // Turing is sm_75. Any other GPU is rounded down to its major architecture: sm_86 to sm_80.
     Gpu::of_sm(if gpu == Sm(75) {
         gpu
     } else {
@@ -274,7 +280,7 @@ fn tensorflow_libraries(
     let release = *mentions.tensorflow.last()?;
     let libraries = TENSORFLOW_LIBRARIES
         .iter()
-        .rfind(|row| row.since <= release)?;
+        .rfind(|libraries| libraries.since <= release)?;
     Some((release, libraries))
 }
 

@@ -102,6 +102,7 @@ impl<'a> Capture<'a> {
 
     /// Returns the CUDA toolkits, starting with the one whose nvcc is on `PATH`.
     pub fn toolkits(&self) -> Vec<CapturedToolkit<'a>> {
+        // A line looks like `/usr/local/cuda-12.9 version=12.9.1 holds=nvcc,cublas`.
         let toolkit = |line: &'a str| {
             let (home, rest) = line.rsplit_once(" version=")?;
             let (version, components) = rest.split_once(" holds=")?;
@@ -116,6 +117,7 @@ impl<'a> Capture<'a> {
 
     /// Returns the CUDA libraries in the order in which the loader finds them.
     pub fn libraries(&self) -> Vec<CapturedLibrary<'a>> {
+        // A line is `PATH -> REAL_PATH`, followed by ` (stub)` for a link-time stub.
         let library = |line: &'a str| {
             let (path, target) = line.split_once(" -> ")?;
             let (folder, name) = path.rsplit_once(['/', '\\'])?;

@@ -61,6 +61,7 @@ impl Capture<'_> {
             .or(observed.cudnn);
         observed.nccl = self.system_library_version("libnccl.so.").or(observed.nccl);
 
+        // The columns are dpkg's status, the name, the version and the architecture.
         for line in self.lines("debs") {
             if let [_, name, version, _] = line.split_whitespace().collect::<Vec<_>>()[..] {
                 observed.debs.insert(name.into(), version.into());
@@ -128,6 +129,7 @@ impl Capture<'_> {
     /// Returns the version of the first library outside a wheel whose file name starts with
     /// `prefix`.
     fn system_library_version<K: VersionKind>(&self, prefix: &str) -> Option<Version<K>> {
+        // A wheel's files are under `site-packages/` or `dist-packages/`.
         let first = self.libraries().into_iter().find(|library| {
             library.name.starts_with(prefix) && !library.real_path.contains("-packages/")
         });

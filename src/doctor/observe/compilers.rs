@@ -3,6 +3,9 @@
 //!
 //! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
 //! image.
+//!
+//! In a pattern, `<version>` captures a dotted version, and `<is>` matches what separates a name
+//! from its value, such as `: `, `=` or ` is `.
 
 use super::{ObservedSetup, ObservedToolkit, unanimous};
 use crate::model::pattern;
@@ -10,6 +13,7 @@ use crate::model::version::CudaVersion;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
     read_toolkits(text, observed);
+    // Matches lines such as `gcc (Ubuntu 11.4.0-1) 11.4.0`, `gcc version 11.4.0` and `GCC: 11.4`.
     let gcc = pattern!(
         r"^[ \t]*GCC version *: \(.*?\) (\d+\.\d+\.\d+)",
         r"^[ \t]*(?:\S*-)?(?:gcc|g\+\+|cc|c\+\+)(?:-\d+)? \(.*?\) (\d+\.\d+\.\d+)",
@@ -33,6 +37,7 @@ fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
         r"CUDA runtime version *: <version>",
         r"(?i)\bnvcc(?: version| -V| --version)?(?:: *| +)(?:release )?(\d\d?\.\d)\b"
     );
+    // Matches `/usr/local/cuda-12.9/bin/` or, on Windows, `CUDA\v12.9`.
     let in_path = pattern!(r"/cuda-(\d+\.\d)/bin/", r"CUDA[\\/]+v(\d+\.\d)");
     let cmake_found = pattern!(r#"Found CUDA(?:Toolkit)?: .*version "<version>"#);
     // The exact spelling `CUDA Version:` is not matched, because nvidia-smi prints it for the
@@ -42,6 +47,7 @@ fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
         r"^[ \t#*|-]*(?:CUDA|Cuda|cuda)(?: version)?(?: *[:|] *| *\n\s*)v?(\d\d?\.\d)\b",
         r"^[ \t#*|-]*(?:Cuda|cuda) Version: *(\d\d?\.\d)\b"
     );
+    // Matches an installed or held package in `dpkg -l`, such as `ii  cuda-nvcc-12-9`.
     let listed_by_dpkg = pattern!(
         r"^[ih]i +cuda-(?:nvcc|toolkit)-(\d+-\d) ",
         r"^[ih]i +nvidia-cuda-toolkit +(\d+\.\d)"

@@ -9,6 +9,8 @@ use super::{ObservedSetup, unanimous_version};
 use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
+    // Matches `Device 0: "Tesla T4"`, and the compute capability if one follows within four lines.
+    // Old versions print its major and minor numbers on separate lines.
     let gpu_pattern = pattern!(
         r#"Device \d+: "(.+)"\n(?:.*\n){0,3}?.*Major/Minor version number: +(\d+\.\d)"#,
         r#"Device \d+: "(.+)"\n(?:.*\n){0,3}?.*Major revision number: +(\d+)\n.*Minor revision number: +(\d)"#,
@@ -21,6 +23,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     observed.gpu_count = observed
         .gpu_count
         .or(count.and_then(|count| count.parse().ok()));
+    // Matches the first number of `CUDA Driver Version / Runtime Version  12.9 / 12.4`.
     let driver_cuda =
         pattern!(r"CUDA Driver Version(?: / Runtime Version +| = |: +)([1-9]\d?\.\d)\b");
     observed.driver_cuda = observed

@@ -3,6 +3,9 @@
 //!
 //! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
 //! image.
+//!
+//! In a pattern, `<version>` captures a dotted version, and `<is>` matches what separates a name
+//! from its value, such as `: `, `=` or ` is `.
 
 use super::{ObservedSetup, unanimous_version};
 use crate::model::pattern;
@@ -11,6 +14,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     let header =
         pattern!(r"CUDNN_MAJOR (\d+)\s+#define CUDNN_MINOR (\d+)\s+#define CUDNN_PATCHLEVEL (\d+)");
     let header = header.groups(text).next().map(|parts| parts.join("."));
+    // Matches `libcudnn.so.9.1.0`, TensorFlow's log, a line of `dpkg -l`, or `cuDNN version: 9.1`.
     let cudnn = pattern!(
         r"libcudnn\w*\.so\.(\d+\.\d+\.\d+)",
         r"Loaded runtime CuDNN library: <version>",
@@ -29,6 +33,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
             .flat_map(|line| cudnn.values(line))
             .chain(header.as_deref()),
     );
+    // Matches `libnccl.so.2.27.3`, or an installed or held `libnccl2` in `dpkg -l`.
     let nccl = pattern!(
         r"libnccl\.so\.(\d+\.\d+\.\d+)",
         r"^[ih]i +libnccl2\S* +<version>"

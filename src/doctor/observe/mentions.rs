@@ -5,6 +5,9 @@
 //! what a guide requires.
 //!
 //! The fact tables are cudabox's built-in data on GPUs and releases.
+//!
+//! In a pattern, `<version>` captures a dotted version, and `<is>` matches what separates a name
+//! from its value, such as `: `, `=` or ` is `.
 
 use std::collections::BTreeSet;
 
@@ -45,6 +48,7 @@ impl VersionMentions {
             .concat()
             .join("\n");
 
+        // Matches `cu118` or `cudatoolkit=10.2`, and captures the major and the minor version.
         let build_tags = pattern!(
             r"(?:\b|_)cu(1[0-3]|[89])(\d)\b",
             r"(?i)(?:cudatoolkit|pytorch-cuda)[ =]+(\d\d?)\.(\d)"
@@ -58,11 +62,14 @@ impl VersionMentions {
             r"(?i)\bcuda(?:[ -]?tool ?kit)?(?: ?/ ?cudnn)?(?:[ _]version)?(?:<is>|[ _-]?)(?:cuda ?)?v?((?:[7-9]|1[0-3])\.\d)",
             r"(?i)\bcuda(?: version)?(?: is|: |=)? ?v?([89]|1[0-3])\b"
         );
+        // Captures the major version in `CUDA/cuDNN version: 11.2/8.1` or `cudnn 8`.
         let cudnn = pattern!(
             r"(?i)cuda ?/ ?cudnn(?: version)?<is>(?:cuda ?)?v?[\d.]+ ?[/,] ?(?:cudnn ?)?v?([5-9])\b",
             r"(?i)cuda ?/ ?cudnn",
             r"(?i)\bcudnn(?: version)?(?:<is>|[ _-]?)v?([5-9])\b"
         );
+        // The next four match mentions such as `driver 535.104`, `gcc-11`, `pytorch 2.1` and `TF
+        // 1.14`.
         let driver =
             pattern!(r"(?i)\bdrivers?(?: version)?(?:<is>|[ -]?)v?([3-6]\d\d(?:\.\d+)*)\b");
         let gcc =
@@ -105,11 +112,13 @@ fn releases(pattern: &Pattern, text: &str) -> Vec<[u32; 2]> {
 /// Returns the compute capability of each GPU or architecture that the text names.
 fn mentioned_gpus(text: &str) -> Vec<Sm> {
     const KEPLER: Sm = Sm(35);
+    // Captures the number in `RTX 3090`, in a bare `5070ti`, or in `40 series`.
     let geforce = pattern!(
         r"(?i)(?:[rg]tx|\bgt|geforce|nvidia)[ -]?([1-5]0[3-9x][0x]|16[356]0|[4-9][1-9]0)(?:\D|$)",
         r"(?i)(?:^|[^\w./:=-])([1-5]0[5-9]0|16[56]0|9[5-8]0|7[5-8]0) ?(?:ti|s|m)?(?:$|[^\w./:-]|[.:](?: |$))",
         r"(?i)\b([1-5]0)(?:xx|00|x0)?[ -]?(?:series|系)"
     );
+    // Matches models such as `V100`, `H200`, `K80` and `A6000`.
     let data_center_model =
         pattern!(r"(?i)\b([vpahb]100|[hb]200|[pkm]40|k80|gb10|[ah]800|a[456]000|rtx pro 6000)\b");
     let architecture = pattern!(
@@ -144,6 +153,7 @@ fn mentioned_gpus(text: &str) -> Vec<Sm> {
 /// that is not in the fact tables, the leading digits decide: `30` for `3090`, `9` for `980`.
 fn geforce_capability(number: &str) -> Option<Sm> {
     let is_geforce = |gpu: &&&Gpu| gpu.name.contains("GeForce");
+    // A series here is a GeForce generation, and 86 stands for compute capability 8.6.
     let series = if number.len() == 3 {
         &number[..1]
     } else {

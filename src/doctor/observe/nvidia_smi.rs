@@ -3,6 +3,9 @@
 //!
 //! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
 //! image. The fact tables are cudabox's built-in data on GPUs and releases.
+//!
+//! In a pattern, `<version>` captures a dotted version, and `<is>` matches what separates a name
+//! from its value, such as `: `, `=` or ` is `.
 
 use std::collections::BTreeSet;
 
@@ -12,10 +15,12 @@ use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
     let rows = csv_rows(text);
+    // Matches `Driver Version: 580.65.06` or its XML form. KMD is the kernel-mode driver.
     let printed_by_tool = pattern!(
         r"(?:Driver|KMD|DRIVER|Nvidia driver) [Vv]ersion *: *(\d{3}\.\d+(?:\.\d+)?)",
         r"<(?:driver|kmd)_version>(\d{3}\.[\d.]+)<"
     );
+    // Matches prose such as `driver 535.104` or `nvidia-driver-535`, and the output of other tools.
     let stated_elsewhere = pattern!(
         r"(?i)\b(?:drivers?|NVIDIA-SMI)(?:[ _]version)?<is>v?(\d{3}\.\d+(?:\.\d+)?)",
         r"(?i)\bnvidia[ -]driver(?: version)?(?:<is>|-)([3-7]\d\d(?:\.\d+)*)\b",
@@ -31,6 +36,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     } else {
         unanimous_version(printed_by_tool)
     };
+    // Matches `CUDA Version: 12.9` or its XML form. UMD is the user-mode driver.
     let driver_cuda = pattern!(
         r"CUDA (?:UMD [Vv]|V)ersion *: *(\d\d?\.\d)\b",
         r"<cuda_version>(\d\d?\.\d)<"
@@ -45,6 +51,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 
 /// Reads the GPU models and their number. Names in prose count only if no tool printed any.
 fn read_gpus(text: &str, observed: &mut ObservedSetup) {
+    // Captures the index and the name from a row of nvidia-smi's table, or from `GPU 0: Tesla T4`.
     let numbered_gpu = pattern!(
         r"\| +(\d+) +(\S.*?) +(?:On|Off|WDDM|TCC|MCDM) *\| +[0-9A-Fa-f]+:",
         r"\bGPU (\d+): ((?:NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)[\w .()-]*?)(?: \(UUID.*)?$"
@@ -54,6 +61,7 @@ fn read_gpus(text: &str, observed: &mut ObservedSetup) {
         gpu_indexes.insert(groups[0]);
         add_gpu(observed, groups[1], None);
     }
+    // These lines come from the end of nvidia-smi's table, `nvidia-smi -L` and `collect_env`.
     let is_complete_list =
         pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version")
             .is_match(text);
@@ -62,6 +70,7 @@ fn read_gpus(text: &str, observed: &mut ObservedSetup) {
         .and_then(|count| count.parse().ok())
         .or(Some(gpu_indexes.len()).filter(|count| is_complete_list && *count > 0));
 
+    // Captures a name and a capability, as in `Tesla K80 with CUDA capability sm_37`.
     let with_capability = pattern!(
         r"^[ \t]*((?:NVIDIA|GeForce|Tesla|Quadro|[A-Z]\d+)[\w -]*) with CUDA capability (sm_\d+)",
         r"Found GPU\d+ (.+?) which is of (?:cuda|compute) capability (?:\(CC\) )?(\d+\.\d)",
@@ -82,6 +91,7 @@ fn read_gpus(text: &str, observed: &mut ObservedSetup) {
     }
 
     if observed.gpu_names.is_empty() {
+        // Matches model names such as `RTX 4090`, `A100-SXM4-80GB` and `Tesla T4`.
         let in_prose = pattern!(
             r"(?i)\b((?:GeForce |Quadro )?[RG]TX ?(?:PRO |A)?\d{3,4}(?: ?Ti)?(?: SUPER)?(?: Laptop GPU| Ada Generation)?)\b",
             r"\b((?:Tesla )?(?:[AHB][1-8]00|GH200|GB10|V100|P100|P40|K80|K40[cm]|M40|L40S?|A10G|A40|H20)(?:-(?:SXM|PCIE)[\w-]*)?)\b",
@@ -149,6 +159,7 @@ struct GpuQueryRow<'a> {
 /// Parses the output of `nvidia-smi --query-gpu`. The column names come from a header line or from
 /// the command itself.
 fn csv_rows(text: &str) -> Vec<GpuQueryRow<'_>> {
+    // Matches `--query-gpu=name,driver_version`, or the header line `name, driver_version`.
     let heading = pattern!(
         r"--query-gpu=([\w.,]+)",
         r"^((?:[\w. \[\]%]+, )*(?:name|driver_version)(?:, .*)?)$"

@@ -3,6 +3,9 @@
 //!
 //! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
 //! image.
+//!
+//! In a pattern, `<version>` captures a dotted version, and `<is>` matches what separates a name
+//! from its value, such as `: `, `=` or ` is `.
 
 use std::ptr;
 
@@ -17,6 +20,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     read_frameworks(text, observed);
     read_torch_cuda(text, observed);
 
+    // Matches `Python 3.12.3`, `python version: 3.12`, or Python's row in `conda list`.
     let stated = pattern!(
         r"(?i)\bpython(?: version)?(?: \(.*\))?<is>(?:python )?([23]\.\d+(?:\.\d+)?)",
         r"^python +([23]\.\d+\.\d+) +\w"
@@ -28,12 +32,16 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 
 /// Reads the package lists of pip, conda, dpkg and apt.
 fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
+    // Matches `torch==2.9.1`, also after `[pip3] `, `+ ` or `- `.
     let pip_freeze_row =
         pattern!(r"^(?:\[pip3?\] |\+ |- )?([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?==(\d[\w.+!]*)$");
+    // Matches `torch   2.9.1`, and captures a third column such as conda's build string.
     let table_row = pattern!(
         r"^(?:\[conda\] |\[pip3?\] )?([A-Za-z_][\w.-]*) +(\d+\.[\w.+!]*|\d{4,})(?: +(\S+))?(?: +\S+)?$"
     );
+    // Matches `- numpy=1.26.4=py312h2809609_0`.
     let conda_export_row = pattern!(r"^(?:- )?([a-z_][\w.-]*)=(\d[\w.+!]*)=(\w\S*)$");
+    // Matches `ii  libcudnn8  8.9.7` from `dpkg -l`, or a row of `apt list --installed`.
     let deb_row = pattern!(
         r"^[ih]i +([a-z0-9][a-z0-9.+-]+)(?::\w+)? +(\d\S*)",
         r"^([a-z0-9.+-]+)/\S+ (\d\S*) \w+ \[installed"
@@ -43,6 +51,7 @@ fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
     // A name followed by a version counts as a package only under a list's heading, or if the name
     // is a well-known package.
     let known_prefix = pattern!(r"^(\[conda\]|\[pip|nvidia-\S+-cu\d|cudatoolkit|cudnn  )");
+    // `report_prefixes` are the starts of the package names that belong to a framework.
     let prefixes: Vec<_> = Framework::all()
         .flat_map(|framework| framework.spec().report_prefixes)
         .collect();
@@ -89,6 +98,8 @@ fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
 
 /// Reads requirement lines, and the output of `pip show` and `pip install`.
 fn read_pip_output(text: &str, observed: &mut ObservedSetup) {
+    // Captures the name from a requirement that is not a plain pin, such as `flax>=0.9`,
+    // `fsspec[s3]` or `git+URL#egg=name`.
     let requirement = pattern!(
         r"^[ \t]*([A-Za-z][\w.-]*)(?:\[[\w, -]+\](?:[<>~!=]=?\d\S*)?|(?:[<>~!]=|[<>])\d\S*|==\d\S* ?;.*| @ \S+://\S+)$",
         r"^[ \t]*(?:-e )?git\+\S+#egg=([\w.-]+)"
@@ -130,12 +141,15 @@ fn add_package(observed: &mut ObservedSetup, name: &str, version: &str, build: O
 
 /// Reads the versions of torch, TensorFlow and jax from anywhere in the text.
 fn read_frameworks(text: &str, observed: &mut ObservedSetup) {
+    // Matches `PyTorch version: 2.9.1+cu128`, or `torch.__version__` followed by its value.
     let torch = pattern!(
         r#"(?i)\b(?:py)?torch(?:[ _]version|\.__version__\)?)(?: \(GPU\?\))?<is>['"]?(\d+\.\d+[\w.+]*\w|\d\.\d)"#
     );
+    // Matches a three-part version without the word "version", such as `torch 2.9.1`.
     let loose_torch = pattern!(
         r"(?i)(?:^|[ ,(])(?:py)?torch(?: *[:|] *| +|-)([012]\.\d+\.\d[\w.+]*\w|[012]\.\d+\.\d)"
     );
+    // Matches `TensorFlow version: 2.15` or `tensorflow-gpu 1.14`.
     let tensorflow = pattern!(
         r#"(?i)\b(?:tensorflow|tf)(?:[ _]version|\.__version__\)?)(?: \(.*\))?<is>['"]?(?:tf ?|tensorflow )?v?([12]\.\d+(?:\.\d+)?)"#,
         r"(?i)\btensorflow(?:-gpu)?:? +v?([12]\.\d+(?:\.\d+)?)"
@@ -180,6 +194,7 @@ fn read_torch_cuda(text: &str, observed: &mut ObservedSetup) {
                 torch.version,
                 torch.conda_build.as_deref().unwrap_or_default()
             );
+            // Captures 12 and 1 from `+cu121`, or from a conda build such as `py3.10_cuda12.1_0`.
             let tag = pattern!(r"(?:\+cu|cuda)(\d\d?)\.?(\d)(?:\b|_)")
                 .groups(&tags)
                 .next()?;

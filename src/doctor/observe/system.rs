@@ -3,6 +3,9 @@
 //!
 //! Each `read` function stores what it finds in an `ObservedSetup`, the description of a machine or
 //! image.
+//!
+//! In a pattern, `<version>` captures a dotted version, and `<is>` matches what separates a name
+//! from its value, such as `: `, `=` or ` is `.
 
 use super::{ObservedSetup, Os, unanimous, unanimous_version};
 use crate::model::facts::Distro;
@@ -10,6 +13,7 @@ use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
     observed.wsl = pattern!(r"(?i)microsoft-standard|/usr/lib/wsl|\bWSL ?2?\b").is_match(text);
+    // Captures the value in lines such as `OS: Ubuntu 22.04` and `PRETTY_NAME=...`.
     let labelled_os = pattern!(
         r"(?i)^[ \t#*|-]*(?:OS|operating system|system|platform|OS platform[\w ]*|OS version|distro|description)(?: \(.*\))?<is>(.+)",
         r#"^PRETTY_NAME=(.+)"#
@@ -27,12 +31,15 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         observed.os = infer_os_from_paths(text);
     }
 
+    // Captures `6.8.0-45-generic` from `uname`, or from Python's
+    // `Linux-6.8.0-45-generic-x86_64-with-glibc2.39`.
     let kernel = pattern!(
         r"\bLinux[ -](?:\S+ )?(\d+\.\d+\.\d+\S*?)(?:-(?:x86_64|aarch64)-with\S*)?(?: |$)",
         r"uname -r\n(\d+\.\d+\.\d+\S*)"
     );
     observed.kernel = unanimous(kernel.values(text)).map(String::from);
 
+    // Matches the output of `collect_env`, `lscpu` and `uname -a`, and Python's platform string.
     let arch = pattern!(
         r"^OS *: .*\b(x86_64|aarch64|arm64)\b",
         r"^Architecture: +(\w+)",
@@ -40,6 +47,7 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     );
     observed.arch = unanimous(arch.values(text).filter_map(|name| name.parse().ok()));
 
+    // Matches `glibc2.35`, or `ldd (GNU libc) 2.35`.
     let glibc = pattern!(r"glibc[- ]?(2\.\d+)", r"^ldd \(.*\) (2\.\d+)");
     let collect_env_glibc = pattern!(r"Libc version *: glibc-(2\.\d+)");
     observed.glibc = unanimous_version(collect_env_glibc.values(text))
@@ -63,9 +71,11 @@ fn mentioned_systems(text: &str, wsl: bool) -> Vec<Os> {
             .replace("red hat enterprise", "rhel");
         Distro::find(&name).map_or(Os::OtherLinux(name), Os::Known)
     });
+    // Matches phrases such as `Windows 11`, `win10` and `on Windows`.
     let windows = pattern!(
         r"(?i)\bwindows[ -]?(?:1[01]|7|server)\b|microsoft windows|^windows$|\bwin ?1[01]\b|\b(on|my) windows\b"
     );
+    // Matches phrases such as `macOS`, `MacBook`, `Apple M2` and `M3 Max`.
     let mac = pattern!(
         r"(?i)\bmac ?os\b|\bos ?x\b|^mac\b|\bmacbook|\bapple (m\d|silicon)|\b(on|my|a|m\d) ?mac\b|^darwin\b|\bmac ?(m\d|mini|studio)\b|\bm[1-5] (pro|max|ultra|chip)\b"
     );
@@ -82,6 +92,7 @@ fn mentioned_systems(text: &str, wsl: bool) -> Vec<Os> {
 
 /// Recognises Windows or macOS by its typical paths and file names.
 fn infer_os_from_paths(text: &str) -> Option<Os> {
+    // Matches `C:\Users`, nvidia-smi's `WDDM` column, or a file such as `cudart64_110.dll`.
     if pattern!(r"\b[A-Za-z]:\\+\w|\bWDDM +\||\[MSC v\.|win_amd64|cl\.exe|64_\d+\.dll")
         .is_match(text)
     {

@@ -10,6 +10,7 @@ use crate::model::{credentials, pattern};
 pub fn read(text: &str, observed: &mut ObservedSetup) {
     // Each pattern captures a variable's name and its value. A later match replaces an earlier one.
     let patterns = [
+        // `LD_LIBRARY_PATH: /usr/lib` or `CUDA_HOME: /usr/local/cuda`.
         pattern!(
             r"\b(LD_LIBRARY_PATH): (/\S*)",
             r"^[ \t]*(CUDA_[A-Z_]+|LD_LIBRARY_PATH)[ \t]*: (\S+)$"
@@ -20,10 +21,14 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         pattern!(
             r#"\b(CUDA_VISIBLE_DEVICES)["']?(?:(?: env\w*)?(?: var\w*)?(?: is| was)?(?: set)?(?: to)? +|[ \t]*[:=,|][ \t]*|\s+value: )("[-\d,]*"|'[-\d,]*'|-?\d+(?:,\d+)*\b)"#
         ),
+        // Python's `os.environ["NAME"] = "value"`.
         pattern!(r#"environ\[["']([A-Z_]+)["']\] *= *("[^"\n]*"|'[^'\n]*')"#),
+        // A shell's `NAME=value`, quoted or not.
         pattern!(r#"(?:^|[ \t:("'])([A-Z][A-Z0-9_]+)=("[^"\n]*"|'[^'\n]*'|[^\s"']*)"#),
+        // PowerShell's `$env:NAME = "value"`.
         pattern!(r#"\$env:([A-Z][A-Z0-9_]+) *= *("[^"\n]*"|'[^'\n]*'|\S*)"#),
         pattern!(
+            // `echo $NAME` or `printenv NAME`, with the value on the next line.
             r#"(?:echo "?(?:\$env:|\$\{?|%)|printenv )([A-Z][A-Z0-9_]+)[}%]?"?\n(\S*|[A-Z]:\\.*)$"#
         ),
     ];

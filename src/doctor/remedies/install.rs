@@ -29,14 +29,18 @@ pub(super) fn install_fabric_manager(observed: &ObservedSetup) -> String {
 /// Returns advice that installs a toolkit which is new enough for every GPU.
 pub(super) fn install_newer_toolkit(observed: &ObservedSetup) -> String {
     let package_manager = PackageManager::of(observed);
-    let cuda = toolkit_series(observed);
+    let installed_cuda = toolkit_series(observed);
+    // `first_cuda` is the first toolkit that compiles for a GPU.
     let minimum_cuda = observed
         .gpus
         .iter()
         .filter_map(|gpu| gpu.first_cuda.clone())
         .max();
-    let series =
-        minimum_cuda.filter(|minimum_cuda| cuda.as_ref().is_none_or(|cuda| cuda < minimum_cuda));
+    let series = minimum_cuda.filter(|minimum_cuda| {
+        installed_cuda
+            .as_ref()
+            .is_none_or(|cuda| cuda < minimum_cuda)
+    });
     let series = series.unwrap_or_else(|| ToolkitRelease::newest().cuda.series());
     package_manager.install_toolkit(
         &series.to_string(),
@@ -102,6 +106,7 @@ pub(super) fn install_supported_gcc(observed: &ObservedSetup) -> String {
 
 /// Returns advice that replaces an old apt source with NVIDIA's keyring package.
 pub(super) fn install_apt_keyring(observed: &ObservedSetup) -> String {
+    // The folder in NVIDIA's repositories, such as `ubuntu2404/x86_64`.
     let folder = match observed.os {
         Some(Os::Known(distro)) => distro.nvidia_folder(observed.arch.unwrap_or_default()),
         _ => "$(. /etc/os-release; echo $ID$VERSION_ID | tr -d .)/x86_64".into(),

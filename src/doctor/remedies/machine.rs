@@ -3,6 +3,8 @@
 //!
 //! A cause is the id of a kind of problem. A report is the text that is diagnosed: pasted output,
 //! or a capture. A capture is the output of cudabox's script that describes a machine or an image.
+//!
+//! A series is a `major.minor` version, such as 12.9.
 
 use super::fix_in_image;
 use super::install::{

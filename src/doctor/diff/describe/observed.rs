@@ -3,6 +3,8 @@
 //! A setup is the GPUs, driver and software of one machine or image. A capture is the output of
 //! cudabox's script that describes a machine or an image. A recipe is the YAML file from which
 //! cudabox builds an image.
+//!
+//! A stage is a helper image that the main image copies files from.
 
 use std::collections::btree_map::Entry;
 
@@ -35,6 +37,7 @@ impl SetupDescription {
     ) -> Self {
         let mut description = Self {
             source: DescriptionSource::Image,
+            // `true`, because `observed` comes from a capture of the image.
             ..Self::from_report(observed, true)
         };
         description.layers = Some(Sha256::of(image.layers.concat()).short());

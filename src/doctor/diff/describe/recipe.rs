@@ -2,6 +2,9 @@
 //!
 //! A setup is the GPUs, driver and software of one machine or image. A recipe is the YAML file from
 //! which cudabox builds an image. A lock is the file that pins the exact versions for a recipe.
+//!
+//! An extension is a Python package that is built from source. A stage is a helper image that the
+//! main image copies files from.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::VersionOrUrl;
@@ -19,6 +22,7 @@ impl SetupDescription {
     /// `recipe`.
     pub fn from_lock(lock: &Lock, recipe: Option<&Recipe>) -> Self {
         let mut description = Self::from_inputs(
+            // The recipe's values at the time of locking.
             &lock.asked,
             if recipe.is_some() {
                 DescriptionSource::LockedRecipe
@@ -26,6 +30,7 @@ impl SetupDescription {
                 DescriptionSource::Lock
             },
         );
+        // The stack is the set of versions that were chosen for the recipe.
         let stack = &lock.stack;
         description.set_toolkits(stack.cuda.iter().map(DiffValue::partial));
         description.set(DiffProperty::Gcc, stack.gcc.first().map(DiffValue::partial));
@@ -54,6 +59,7 @@ impl SetupDescription {
             DiffProperty::Key("tensorrt.locked"),
             stack.tensorrt.as_ref().map(DiffValue::partial),
         );
+        // A `blob` has a file's size and hash, and not its content.
         let sources = lock.extensions.iter().map(|extension| {
             DiffValue::Text(format!(
                 "{} ({})",
@@ -77,6 +83,7 @@ impl SetupDescription {
             DiffValue::list(downloads),
         );
 
+        // `VENV_LAYER` has the frameworks and the recipe's `pip` packages.
         for wheel in lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER) {
             description.set(
                 DiffProperty::Pip(wheel.name.to_string()),
@@ -197,6 +204,7 @@ impl SetupDescription {
                 lines(key).filter_map(|line| Some(DiffValue::text(line.split_once(" from ")?.1)));
             description.set(DiffProperty::Key(name), DiffValue::list(install_methods));
         }
+        // A line looks like `torch==2.9.1 cu128`. Everything after the first word is kept.
         let variants =
             lines("frameworks").filter_map(|line| Some(DiffValue::text(line.split_once(' ')?.1)));
         description.set(
