@@ -28,24 +28,24 @@ use crate::plan::lock::{BaseStack, FORMAT, Lock, LockInputs, LockedStack, Wheel}
 use crate::recipe::Recipe;
 
 /// The state that is shared by the steps that lock one image.
-pub struct Locker<'left> {
-    pub sandbox: &'left dyn SdistSandbox,
-    pub context: &'left Context,
-    pub recipe: &'left Recipe,
+pub struct Locker<'a> {
+    pub sandbox: &'a dyn SdistSandbox,
+    pub context: &'a Context,
+    pub recipe: &'a Recipe,
     /// The lock whose versions are kept wherever they still fit.
-    pub previous: Option<&'left Lock>,
+    pub previous: Option<&'a Lock>,
     /// Whether to ask registries for the newest image of each tag.
     pub update: bool,
     /// The Python packages that come from the base image or are built from source.
     pub existing: ExistingPackages,
-    uv: OnceCell<Uv<'left>>,
+    uv: OnceCell<Uv<'a>>,
 }
 
-impl<'left> Locker<'left> {
+impl<'a> Locker<'a> {
     pub fn new(
-        resolver: Resolver<'left>,
-        recipe: &'left Recipe,
-        previous: Option<&'left Lock>,
+        resolver: Resolver<'a>,
+        recipe: &'a Recipe,
+        previous: Option<&'a Lock>,
         update: bool,
         existing: ExistingPackages,
     ) -> Self {
@@ -62,7 +62,7 @@ impl<'left> Locker<'left> {
     }
 
     /// Returns uv, which is found or installed on first use.
-    pub async fn uv(&self) -> Result<&Uv<'left>> {
+    pub async fn uv(&self) -> Result<&Uv<'a>> {
         self.uv.get_or_try_init(|| Uv::find(self.context)).await
     }
 

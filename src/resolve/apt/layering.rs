@@ -13,8 +13,8 @@ use crate::plan::layers::SYSTEM_LAYER;
 use crate::plan::lock::Deb;
 
 /// The packages that one layer asks for directly.
-pub struct LayerRequirements<'left> {
-    pub layer: &'left str,
+pub struct LayerRequirements<'a> {
+    pub layer: &'a str,
     pub requested: Vec<Relation>,
 }
 
@@ -82,12 +82,12 @@ fn add_indirect_requirements(
 
 /// Returns the `requested` packages and their dependencies, except those in `installed`. Also adds
 /// their names to `installed`.
-fn collect_with_dependencies<'left>(
+fn collect_with_dependencies<'a>(
     index: &PackageIndex,
-    solution: &AptSolution<'left>,
+    solution: &AptSolution<'a>,
     requested: Vec<Relation>,
-    installed: &mut HashSet<&'left str>,
-) -> Vec<&'left DebPackage> {
+    installed: &mut HashSet<&'a str>,
+) -> Vec<&'a DebPackage> {
     let mut added = Vec::new();
     // Each item is a group of alternatives, and whether the layer requests it directly.
     let mut pending: Vec<_> = requested
