@@ -5,7 +5,7 @@ ARG BASE=ubuntu:24.04
 
 FROM ${BASE} AS build
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -57,7 +57,7 @@ RUN apt-get update \
       cmake \
  && rm -rf /var/lib/apt/lists/*
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
@@ -75,7 +75,7 @@ RUN cmake -S /src -B /build -DCMAKE_BUILD_TYPE=Release && cmake --build /build
 
 FROM ${BASE}
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -112,7 +112,7 @@ RUN apt-get update \
 ENV CUDA_HOME="/usr/local/cuda" \
     PATH="/usr/local/cuda/bin:${PATH}"
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
@@ -128,7 +128,7 @@ COPY --from=build /build/engine /usr/local/bin/
 # What this image was made from
 COPY Dockerfile.d/recipe.yaml /usr/share/cudabox/recipe.yaml
 
-# How it runs
+# Container settings
 # hadolint ignore=DL3066
 USER engine
 ENTRYPOINT ["engine"]

@@ -4,7 +4,7 @@
 ARG BASE=ubuntu:24.04
 FROM ${BASE}
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -69,7 +69,7 @@ RUN pip install --no-cache-dir --constraint /tmp/constraints.txt \
       done \
  && rm -rf /tmp/constraints.txt
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=12.0"
@@ -87,7 +87,7 @@ RUN { id app > /dev/null 2>&1 || useradd --create-home --no-log-init --user-grou
 # What this image was made from
 COPY Dockerfile.d/recipe.yaml /usr/share/cudabox/recipe.yaml
 
-# How it runs
+# Container settings
 EXPOSE 8000/tcp
 HEALTHCHECK --start-period=300s CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://localhost:8000/health')"]
 # hadolint ignore=DL3066

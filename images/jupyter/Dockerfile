@@ -4,7 +4,7 @@
 ARG BASE=ubuntu:24.04
 FROM ${BASE}
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -76,7 +76,7 @@ RUN pip install --no-cache-dir \
         done; \
       done
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0"
@@ -91,7 +91,7 @@ RUN { id jovyan > /dev/null 2>&1 || useradd --create-home --no-log-init --user-g
 # What this image was made from
 COPY Dockerfile.d/recipe.yaml /usr/share/cudabox/recipe.yaml
 
-# How it runs
+# Container settings
 EXPOSE 8888/tcp
 # hadolint ignore=DL3066
 USER jovyan

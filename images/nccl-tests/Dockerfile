@@ -5,7 +5,7 @@ ARG BASE=ubuntu:24.04
 
 FROM ${BASE} AS build
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -70,7 +70,7 @@ RUN apt-get update \
       openssh-client \
  && rm -rf /var/lib/apt/lists/*
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
@@ -91,7 +91,7 @@ RUN ["/bin/sh", "-ec", "mkdir /src && tar -xf /tmp/source.tar.gz --strip-compone
 
 FROM ${BASE}
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -146,7 +146,7 @@ RUN apt-get update \
       openssh-client \
  && rm -rf /var/lib/apt/lists/*
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=12.0" \

@@ -4,7 +4,7 @@
 ARG BASE=ubuntu:24.04
 FROM ${BASE}
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -88,7 +88,7 @@ RUN pip install --no-cache-dir --constraint /tmp/constraints.txt \
       done \
  && rm -rf /tmp/constraints.txt
 
-# cuSOLVER, where TensorFlow looks
+# A link to cuSOLVER for TensorFlow
 RUN for info in /opt/venv/lib/python*/site-packages/tensorflow-2.21.*.dist-info; do \
         wheels="${info%/*}/nvidia"; \
         if [ -e "$info" ] && [ -d "$wheels/cublas/lib" ] && [ -e "$wheels/cusolver/lib/libcusolver.so.11" ]; then \
@@ -96,7 +96,7 @@ RUN for info in /opt/venv/lib/python*/site-packages/tensorflow-2.21.*.dist-info;
         fi; \
       done
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=12.0"

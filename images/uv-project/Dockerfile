@@ -4,7 +4,7 @@
 ARG BASE=ubuntu:24.04
 FROM ${BASE}
 
-# Only while building
+# These apply only during the build
 ARG DEBIAN_FRONTEND=noninteractive
 ARG CUDABOX_BUILD=1
 
@@ -69,7 +69,7 @@ RUN pip install --no-cache-dir --constraint /tmp/constraints.txt \
       done \
  && rm -rf /tmp/constraints.txt
 
-# What NVIDIA's runtime, CMake and torch read
+# Variables for NVIDIA's runtime, CMake and torch
 ENV NVIDIA_VISIBLE_DEVICES="all" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
     NVIDIA_REQUIRE_CUDA="cuda>=12.0"
@@ -87,7 +87,7 @@ COPY --chown=app Dockerfile.d/step-1/ /app
 # What this image was made from
 COPY Dockerfile.d/recipe.yaml /usr/share/cudabox/recipe.yaml
 
-# How it runs
+# Container settings
 # hadolint ignore=DL3066
 USER app
 CMD ["python", "train.py"]

@@ -39,7 +39,7 @@ pub(super) async fn filtered_downloads(
 ) -> Result<Vec<Download>> {
     let is_missing = |blob: &Blob| include(blob) && !context.store.has(blob);
 
-    // An `Installer` deb comes out of a `.deb` file that the recipe supplies, not from a mirror.
+    // `Installer` debs are packed inside NVIDIA's local installer, so no mirror has them.
     let debs: Vec<_> = plan
         .debs()
         .filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob))
@@ -54,10 +54,9 @@ pub(super) async fn filtered_downloads(
         for file in layer.files.iter().filter(|file| is_missing(&file.blob)) {
             // A file comes either from a path on its publisher's download site, or from a URL in
             // the recipe.
-            let url = match (
-                file.source.zip(file.path.as_ref()),
-                layer.spec.files.as_ref().and_then(LayerFiles::source),
-            ) {
+            let publisher_and_path = file.source.zip(file.path.as_ref());
+            let recipe_location = layer.spec.files.as_ref().and_then(LayerFiles::source);
+            let url = match (publisher_and_path, recipe_location) {
                 (Some((publisher, path)), _) => {
                     publisher_url(publisher, &context.settings).join(path.as_str())
                 }
@@ -140,12 +139,12 @@ async fn locate_debs(
             // `plan.created` is the date of the lock.
             let snapshots = snapshot_urls(settings, deb.source, plan.created);
             // Mirrors drop old versions, so the distribution's dated snapshots serve as a fallback.
-            let archives = snapshots
+            let fallback_urls = snapshots
                 .into_iter()
                 .map(|snapshot| snapshot.join(path))
                 .collect();
             downloads.push(Download {
-                archives,
+                fallback_urls,
                 ..Download::new(deb.blob, mirrors.root(deb.source).join(path))
             });
         }

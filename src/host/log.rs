@@ -79,7 +79,7 @@ fn redact(event: &str) -> String {
     // Matches a URL from its scheme to the first character of its last path segment, so that
     // `https://host/token/file.whl` becomes `https://host/.../file.whl`.
     static URL_FOLDERS: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(https?://[^/\s]+)/\S+/([^/\s])").expect("a literal pattern")
+        Regex::new(r"(https?://[^/\s]+)/\S+/([^/\s])").expect("the regex is a valid literal")
     });
     let text = strip_control_codes(event);
     if credentials::find_in_text(&text).is_some() {

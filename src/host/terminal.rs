@@ -191,7 +191,7 @@ impl Terminal {
 
     fn bar(&self, bar: ProgressBar, template: &str, label: &str) -> ProgressBar {
         let style = ProgressStyle::with_template(template)
-            .expect("templates are literals")
+            .expect("the template is a valid literal")
             .progress_chars("=> ");
         self.bars.add(
             bar.with_style(style)

@@ -212,7 +212,7 @@ fn choose_os_and_render(mut draft: ImportDraft, kind: &str, out: &Path) -> Resul
     let (os, findings) = findings_by_os
         .into_iter()
         .min_by_key(|(_, findings)| count_problems(findings))
-        .expect("there are systems");
+        .expect("the OS table is not empty");
     draft.set("os", os);
     draft.note_guess(format!(
         "{os} and the newest CUDA that fits, since the file names neither"

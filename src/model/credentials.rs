@@ -39,7 +39,7 @@ const PUBLIC_KEY_WORDS: [&str; 8] = [
 const MIN_KEY_BYTES: usize = 16;
 
 fn compile_regex(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("patterns are literals")
+    Regex::new(pattern).expect("the regexes are valid literals")
 }
 
 /// Returns a description of the credential in `text`, if it holds one.

@@ -75,7 +75,7 @@ impl FromStr for ImageRef {
             let pattern = format!(
                 "^([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?/)?{part}(/{part})*(:{tag})?(@sha256:[0-9a-f]{{64}})?$"
             );
-            Regex::new(&pattern).expect("a literal pattern")
+            Regex::new(&pattern).expect("the regex is a valid literal")
         });
         if text.len() <= 255 && GRAMMAR.is_match(text) {
             Ok(Self(text.to_owned()))

@@ -21,7 +21,7 @@ pub fn compile_pattern(source: &str) -> Pattern {
         .replace(r"\b", r"(?-u:\b)")
         .replace(r"\d", "[0-9]")
         .replace(r"\w", "[0-9A-Za-z_]");
-    Pattern(Regex::new(&format!("(?m){source}")).expect("patterns are literals"))
+    Pattern(Regex::new(&format!("(?m){source}")).expect("the regexes are valid literals"))
 }
 
 /// Returns a [`Pattern`] that matches any of the given ones, and is compiled on first use.

@@ -19,7 +19,7 @@ pub struct RedactedUrl(Url);
 impl RedactedUrl {
     /// Parses a URL that is known to be valid, and panics if it is not.
     pub fn from_trusted(literal: &str) -> Self {
-        literal.parse().expect("a literal address")
+        literal.parse().expect("the URL is a valid literal")
     }
 
     /// Returns the URL of `path` below this one. `path` is plain text, and is percent-encoded here.

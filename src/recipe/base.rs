@@ -153,7 +153,7 @@ pub fn with_defaults_from_tag(tree: &Node, base: &Base) -> Node {
             // `-runtime` or `-base` in the tag, which marks an image without nvcc.
             r":.*-(runtime|base)\b",
         ]
-        .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
+        .map(|pattern| Regex::new(pattern).expect("the regex is a valid literal"))
     });
     let mut tree_with_defaults = tree.clone();
     let Base::Image(image) = base else {

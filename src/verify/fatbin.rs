@@ -34,7 +34,7 @@ const FAMILY_SPECIFIC: u64 = 1 << 21;
 
 /// Returns the architectures of all the fat binaries in a file, sorted and without duplicates.
 pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
-    let magic = Regex::new(MAGIC_PATTERN).expect("a literal pattern");
+    let magic = Regex::new(MAGIC_PATTERN).expect("the regex is a valid literal");
     let mut archs = BTreeSet::new();
     for magic_match in magic.find_iter(file) {
         let mut entries = entries_of(&file[magic_match.start()..]).unwrap_or_default();

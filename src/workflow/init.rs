@@ -119,7 +119,7 @@ fn fill_in_defaults(
     });
     let (mut verdict, mut recipe) = checked_candidates
         .min_by_key(|(verdict, _)| problem_counts(verdict))
-        .expect("there is an OS");
+        .expect("the OS table is not empty");
 
     // `check` suggests fixes as `--set` arguments, such as `cuda.from=redist`. A fix is applied if
     // it changes only what the user has left open.
@@ -215,7 +215,7 @@ fn commented_yaml(recipe: &Recipe) -> String {
             "cudnn",
             cudnn,
             "9",
-            "for your own code: a framework brings its own",
+            "only if your code calls it: frameworks include a copy",
         ),
         line(
             "python",

@@ -90,6 +90,6 @@ fn render_section(command: &Command) -> String {
 /// Returns the text that `render` writes.
 fn collect_roff(render: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
     let mut text = Vec::new();
-    render(&mut text).expect("memory can be written");
+    render(&mut text).expect("writing to memory cannot fail");
     String::from_utf8_lossy(&text).into_owned()
 }

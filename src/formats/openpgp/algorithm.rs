@@ -62,7 +62,7 @@ pub fn salt_length(hash: u8) -> Option<usize> {
 
 /// Re-encodes a signature's value so that each integer is prefixed with its exact bit length.
 /// Returns `None` if the value is truncated, or if the algorithm's signatures are not integers.
-pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
+pub fn normalise_signature_value(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
     let integer_count = match algorithm {
         RSA | RSA_SIGN_ONLY => 1,
         DSA | ECDSA | EDDSA_LEGACY => 2,
@@ -71,12 +71,12 @@ pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
     let mut reader = PacketReader(value);
     let mut bytes = Vec::new();
     for _ in 0..integer_count {
-        let digits = reader.integer()?;
-        let bits = digits
+        let integer_bytes = reader.integer()?;
+        let bits = integer_bytes
             .first()
-            .map_or(0, |first| digits.len() * 8 - first.leading_zeros() as usize);
+            .map_or(0, |first| integer_bytes.len() * 8 - first.leading_zeros() as usize);
         bytes.extend(u16::try_from(bits).ok()?.to_be_bytes());
-        bytes.extend(digits);
+        bytes.extend(integer_bytes);
     }
     Some(bytes)
 }
@@ -170,17 +170,17 @@ fn verify_ecdsa(
     };
     // aws-lc expects a DER sequence of the two integers. The longest, on P-521, has 66 bytes.
     let mut integers = Vec::new();
-    for digits in value {
-        if digits.len() > 66 {
+    for integer_bytes in value {
+        if integer_bytes.len() > 66 {
             return Err(SignatureFailure::Invalid);
         }
         // DER integers are signed, so one whose top bit is set needs a leading zero.
-        let sign: &[u8] = match digits {
+        let sign: &[u8] = match integer_bytes {
             [0x80..=0xff, ..] => &[0],
             _ => &[],
         };
         // 0x02 is DER's tag for an integer.
-        integers.extend([&[0x02, (sign.len() + digits.len()) as u8], sign, digits].concat());
+        integers.extend([&[0x02, (sign.len() + integer_bytes.len()) as u8], sign, integer_bytes].concat());
     }
     // In DER, 0x81 precedes a length from 128 to 255, and 0x30 is the tag for a sequence.
     let long_length_prefix: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };
@@ -235,12 +235,12 @@ fn integer<'a>(reader: &mut PacketReader<'a>) -> Result<&'a [u8], SignatureFailu
 }
 
 /// Pads an integer to `length` bytes, restoring the leading zeros that OpenPGP omits.
-fn pad_to_length(digits: &[u8], length: usize) -> Result<Vec<u8>, SignatureFailure> {
+fn pad_to_length(integer_bytes: &[u8], length: usize) -> Result<Vec<u8>, SignatureFailure> {
     let padding = length
-        .checked_sub(digits.len())
+        .checked_sub(integer_bytes.len())
         .ok_or(SignatureFailure::Invalid)?;
     let mut bytes = vec![0; padding];
-    bytes.extend(digits);
+    bytes.extend(integer_bytes);
     Ok(bytes)
 }
 

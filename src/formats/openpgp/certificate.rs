@@ -130,7 +130,7 @@ impl Certificate {
             signed_packet.packet.write(&mut bytes);
             for (packet, signature) in &signed_packet.signatures {
                 Packet {
-                    body: signature.normalised(&packet.body),
+                    body: signature.normalise_body(&packet.body),
                     ..*packet
                 }
                 .write(&mut bytes);

@@ -137,10 +137,10 @@ impl Signature {
 
     /// Returns `body`, from which this signature was parsed, with the bit length of each integer
     /// corrected. Some signing programs write a length that is too large.
-    pub(super) fn normalised(&self, body: &[u8]) -> Vec<u8> {
+    pub(super) fn normalise_body(&self, body: &[u8]) -> Vec<u8> {
         match (
             body.strip_suffix(&self.value[..]),
-            algorithm::normalised(self.algorithm, &self.value),
+            algorithm::normalise_signature_value(self.algorithm, &self.value),
         ) {
             (Some(fields), Some(value)) => [fields, &value].concat(),
             _ => body.to_vec(),

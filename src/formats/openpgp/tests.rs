@@ -293,7 +293,7 @@ fn a_packet_is_written_as_it_was_read() {
 #[test]
 fn an_overstated_integer_is_written_with_its_exact_length() {
     assert_eq!(
-        algorithm::normalised(1, &[0, 24, 0, 0x01, 0xff]).unwrap(),
+        algorithm::normalise_signature_value(1, &[0, 24, 0, 0x01, 0xff]).unwrap(),
         [0, 9, 0x01, 0xff]
     );
 }

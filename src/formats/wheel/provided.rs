@@ -61,7 +61,7 @@ impl ProvidedPackage {
     fn extras(&self) -> BTreeSet<String> {
         // Matches `extra == 'test'`, and captures `test`.
         static EXTRA: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r#"extra *== *['"]([\w.-]+)"#).expect("a literal pattern"));
+            LazyLock::new(|| Regex::new(r#"extra *== *['"]([\w.-]+)"#).expect("the regex is a valid literal"));
         let matches = self
             .requires
             .iter()

@@ -93,7 +93,7 @@ impl Sdist {
         // `enable_language(CUDA)`.
         static NVCC: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"CUDAExtension|nvcc|(?i:(enable_language|project) *\([^)]*\bCUDA\b)")
-                .expect("a literal pattern")
+                .expect("the regex is a valid literal")
         });
         match path.rsplit_once('.').map(|(_, extension)| extension) {
             Some("c" | "cc" | "cpp" | "cxx" | "pyx") => self.has_c_sources = true,
@@ -132,7 +132,7 @@ impl Sdist {
     pub fn imports_torch(&self) -> bool {
         // Matches a line that starts with `import torch` or `from torch`, even if it is indented.
         static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r"(?m)^[ \t]*(import|from) torch\b").expect("a literal pattern")
+            Regex::new(r"(?m)^[ \t]*(import|from) torch\b").expect("the regex is a valid literal")
         });
         self.setup_py
             .as_ref()
@@ -176,7 +176,7 @@ impl Sdist {
                 // `setup_requires = a` in `setup.cfg`, with any indented lines that follow it.
                 r"(?m)^setup_requires[ \t]*=(.*(?:\n[ \t]+.*)*)",
             ]
-            .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
+            .map(|pattern| Regex::new(pattern).expect("the regex is a valid literal"))
         });
         let [setup_py_list, string_literal, setup_cfg_section] = &*PATTERNS;
         let mut lines = Vec::new();

@@ -225,9 +225,9 @@ impl<'a> Container<'a> {
             header.set_mode(mode);
             header.set_size(bytes.len() as u64);
             tar.append_data(&mut header, path.trim_start_matches('/'), bytes)
-                .expect("a path of cudabox's own");
+                .expect("cudabox chose this path, so it is valid");
         }
-        let body = bollard::body_full(tar.into_inner().expect("a tar in memory").into());
+        let body = bollard::body_full(tar.into_inner().expect("writing a tar to memory cannot fail").into());
         let options = UploadToContainerOptionsBuilder::new().path("/").build();
         let sent = self
             .engine

@@ -41,7 +41,7 @@ pub struct Download {
     pub from: RedactedUrl,
     /// URLs in the distro's snapshot archive, which keeps old packages. They are tried if the
     /// mirror no longer has the file.
-    pub archives: Vec<RedactedUrl>,
+    pub fallback_urls: Vec<RedactedUrl>,
 }
 
 impl Download {
@@ -49,7 +49,7 @@ impl Download {
         Self {
             blob,
             from,
-            archives: Vec::new(),
+            fallback_urls: Vec::new(),
         }
     }
 }
@@ -99,13 +99,13 @@ impl Store {
         let Download {
             blob,
             from,
-            archives,
+            fallback_urls,
         } = download;
         if self.is_intact(blob).await {
             return Ok(());
         }
         let mut not_on_mirror = match self.download(from, Some(*blob)).await {
-            Err(error) if error.has_cause(Cause::NotOnMirror) && !archives.is_empty() => error,
+            Err(error) if error.has_cause(Cause::NotOnMirror) && !fallback_urls.is_empty() => error,
             done => return done.map(drop),
         };
         let note = "the mirror has dropped locked packages, so they come from the distro's \
@@ -113,8 +113,8 @@ impl Store {
         let fix = "run `cudabox lock` to move to the versions that the mirror has now";
         self.terminal
             .emit(Finding::note(Cause::NotOnMirror, note).with_fix(fix));
-        for archive in archives {
-            match self.download(archive, Some(*blob)).await {
+        for fallback_url in fallback_urls {
+            match self.download(fallback_url, Some(*blob)).await {
                 Ok(_) => return Ok(()),
                 Err(error) if error.has_cause(Cause::Disk) => return Err(error),
                 Err(error) => not_on_mirror.finding.output.push(error.finding.message),

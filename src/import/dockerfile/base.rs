@@ -262,7 +262,7 @@ impl DockerfileBase {
             draft.note_guess(format!(
                 "{os} and Python {python}, which the tags of pytorch/pytorch do not name"
             ));
-            return Distro::find(os).expect("a row of the table");
+            return Distro::find(os).expect("the built-in table has this row");
         }
         if let Some(os) = self.os.as_deref().and_then(Distro::find) {
             return os;
@@ -271,7 +271,7 @@ impl DockerfileBase {
             draft.note_guess(
                 "debian 12, since the base's tag names no release on which an image is built",
             );
-            return Distro::find("debian 12").expect("a row of the table");
+            return Distro::find("debian 12").expect("the built-in table has this row");
         }
         // `lists_complete` marks the releases whose available gcc and CUDA versions are fully
         // known.

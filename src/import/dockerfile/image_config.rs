@@ -35,7 +35,7 @@ impl DockerfileStage {
                 let ports = self.config.entry("expose").or_insert(json!([]));
                 ports
                     .as_array_mut()
-                    .expect("set as a list")
+                    .expect("the value was just set to a list")
                     .push(port.into());
             }
         }

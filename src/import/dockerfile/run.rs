@@ -136,7 +136,7 @@ impl DockerfileStage {
             // `--user` and `--system` would install outside /opt/venv.
             static LOCATION_OPTION: LazyLock<Regex> = LazyLock::new(|| {
                 Regex::new(r"(pip[0-9.]* (?:un)?install[^;&|\n]*?) --(?:user|system)( |$)")
-                    .expect("a literal pattern")
+                    .expect("the regex is a valid literal")
             });
             script = LOCATION_OPTION.replace_all(&script, "$1$2").into_owned();
             let makes_own_venv = script.contains("uv sync") && self.venvs.is_empty();

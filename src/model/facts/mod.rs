@@ -36,7 +36,7 @@ pub use toolkit::{CudnnRelease, ToolkitRelease};
 fn load<T: DeserializeOwned>(table: &str) -> Vec<T> {
     let rows = csv::Reader::from_reader(table.as_bytes()).into_deserialize();
     rows.collect::<Result<_, _>>()
-        .expect("a test reads every table")
+        .expect("a test checks that every built-in table parses")
 }
 
 /// Deserializes a space-separated list.

@@ -94,7 +94,7 @@ impl CudaDependent {
                             .project
                             .for_cuda(releases.cuda)
                             .parse()
-                            .expect("a test reads every row"),
+                            .expect("a test checks that every built-in row parses"),
                         versions: releases.versions(),
                         cuda: releases.cuda,
                     }

@@ -231,7 +231,7 @@ impl<'a> DockerfileWriter<'a> {
         };
         let dockerfile = templates
             .render_str(include_str!("Dockerfile.j2"), values)
-            .expect("a test renders the template");
+            .expect("a test checks that the built-in template renders");
         RenderedDockerfile {
             dockerfile,
             titles: self.titles,

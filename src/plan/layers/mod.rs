@@ -78,7 +78,7 @@ pub fn layer_specs(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
 /// Parses a requirement that cudabox has assembled from a validated name and versions.
 fn requirement(text: &str) -> Requirement {
     text.parse()
-        .expect("a name and versions make a requirement")
+        .expect("a valid name and version range always give a valid requirement")
 }
 
 /// Returns a specifier such as `==9.14.*`, or an empty string if any version will do.

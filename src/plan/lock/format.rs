@@ -254,6 +254,8 @@ pub struct LockedFile {
     pub name: SafeName,
     pub layer: String,
     /// The download site. This and `path` are `None` for a file that the recipe names.
+    #[serde(rename = "source")]
+    // RENAME: publisher
     pub source: Option<Publisher>,
     pub path: Option<RelativePath>,
     #[serde(flatten)]

@@ -330,7 +330,7 @@ pub fn parse_requirement(item: &Node) -> Result<Requirement> {
         Regex::new(
             r"^[A-Za-z0-9._-]*[._-]([^A-Za-z0-9._-]|$)|^[^;]*\[[^;]*[._-]([^A-Za-z0-9._-]|$)",
         )
-        .expect("a literal pattern")
+        .expect("the regex is a valid literal")
     });
     let text = item.text()?;
     if text.contains("://") || text.contains('@') {

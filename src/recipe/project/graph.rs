@@ -43,7 +43,7 @@ impl ProjectRequirement {
         // `jax[cuda12]>=0.4; os_name == 'posix'`. The name may follow `-e URL#egg=`.
         static LINE: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"^\s*(?:-e .*#egg=)?([\w.-]+)\s*(?:\[([^\]]*)\])?([^;]*)(?:;(.*))?$")
-                .expect("a literal pattern")
+                .expect("the regex is a valid literal")
         });
         let captures = LINE.captures(line)?;
         let extras = captures
@@ -74,7 +74,7 @@ impl ProjectRequirement {
         for extra in extras {
             any_extra.or(format!("extra == '{extra}'")
                 .parse()
-                .expect("a name makes a marker"));
+                .expect("a valid name always gives a valid marker"));
         }
         self.marker.and(any_extra);
     }

@@ -89,7 +89,7 @@ impl FromStr for VersionRanges {
 fn parse_range(text: &str) -> Option<VersionSpecifiers> {
     // Captures an operator, which may be empty, and a version: `>=` and `1.2` in `>= 1.2, <2`.
     static TERM: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"([\^~<>=!]*)\s*([^\s,\^~<>=]*)[\s,]*").expect("a literal pattern")
+        Regex::new(r"([\^~<>=!]*)\s*([^\s,\^~<>=]*)[\s,]*").expect("the regex is a valid literal")
     });
     let mut specifiers = Vec::new();
     for captures in TERM

@@ -303,7 +303,7 @@ impl Uv<'_> {
 fn parse_blocked_build(stderr: &str) -> Option<CompileOutcome> {
     // Captures the name and the version in a message such as "Failed to build `foo==1.2`".
     static SDIST: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("a literal pattern")
+        Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("the regex is a valid literal")
     });
     // The Python that uv is given prints `BUILD_BLOCKED` and exits when uv starts a build.
     if !stderr.contains(BUILD_BLOCKED) {
