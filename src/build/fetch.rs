@@ -54,7 +54,7 @@ pub(super) async fn filtered_downloads(
         for file in layer.files.iter().filter(|file| is_missing(&file.blob)) {
             // A file comes either from a path on its publisher's download site, or from a URL in
             // the recipe.
-            let publisher_and_path = file.source.zip(file.path.as_ref());
+            let publisher_and_path = file.publisher.zip(file.path.as_ref());
             let recipe_location = layer.spec.files.as_ref().and_then(LayerFiles::source);
             let url = match (publisher_and_path, recipe_location) {
                 (Some((publisher, path)), _) => {

@@ -56,8 +56,8 @@ static SYMPTOMS: LazyLock<Vec<Symptom>> = LazyLock::new(load_symptoms);
 
 /// Parses the table, expands each `<term>` and compiles the patterns.
 fn load_symptoms() -> Vec<Symptom> {
-    let table: SymptomTable =
-        toml::from_str(include_str!("symptoms.toml")).expect("a test checks that symptoms.toml parses");
+    let table: SymptomTable = toml::from_str(include_str!("symptoms.toml"))
+        .expect("a test checks that symptoms.toml parses");
     // Matches `<name>` or `<name 35>`, and captures the name and the number.
     let term_reference =
         Regex::new(r"<([a-z][a-z ]*?)(?: (\d+))?>").expect("the regex is a valid literal");

@@ -41,7 +41,10 @@ pub fn output(command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()?;
-    let mut stdin = child.stdin.take().expect("the stream was set to a pipe above");
+    let mut stdin = child
+        .stdin
+        .take()
+        .expect("the stream was set to a pipe above");
     let output = std::thread::scope(|scope| {
         scope.spawn(move || stdin.write_all(input).log_error("write git's input"));
         child.wait_with_output()

@@ -29,7 +29,8 @@ const MAX_TAG_LENGTH: usize = 128;
 /// Matches a field such as `{os}` or `{cuda.minor}`. In the second, `name` is `cuda` and
 /// `precision` is `.minor`.
 static FIELD_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\{(?<name>[a-zA-Z]+)(?<precision>\.major|\.minor)?\}").expect("the regex is a valid literal")
+    Regex::new(r"\{(?<name>[a-zA-Z]+)(?<precision>\.major|\.minor)?\}")
+        .expect("the regex is a valid literal")
 });
 
 /// A repository in a registry, written `[registry/]name`, with no tag.

@@ -70,7 +70,9 @@ impl MarkerContext {
         if let Some(python) = &self.python {
             marker += &format!(" and python_version == '{}'", python.series());
         }
-        marker.parse().expect("the text built above is always a valid marker")
+        marker
+            .parse()
+            .expect("the text built above is always a valid marker")
     }
 
     /// Returns an environment for each possible Python. An unknown Python may be 3.8 to 3.20.
@@ -110,7 +112,9 @@ impl MarkerContext {
             python_version: &format!("3.{minor}"),
             sys_platform: "linux",
         };
-        values.try_into().expect("numbers joined by dots are always a valid version")
+        values
+            .try_into()
+            .expect("numbers joined by dots are always a valid version")
     }
 }
 

@@ -127,7 +127,7 @@ impl Locker<'_> {
         Ok(LockedFile {
             name,
             layer: spec.name.clone(),
-            source: publisher,
+            publisher,
             path,
             blob,
         })
@@ -265,7 +265,7 @@ pub fn redist_archives(
             Some((path, blob)) => files.push(LockedFile {
                 name: SafeName::sanitize(path.rsplit('/').next().unwrap_or_default()),
                 layer: layer.into(),
-                source: Some(Publisher::Nvidia),
+                publisher: Some(Publisher::Nvidia),
                 path: Some(parse_relative_path(&format!("{}/{path}", redist.folder()))?),
                 blob,
             }),

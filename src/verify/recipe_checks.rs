@@ -119,8 +119,9 @@ impl CheckCommand {
 
 fn split_commands(script: &str) -> Vec<CheckCommand> {
     // Matches the start of a here-document, such as `<<EOF` or `<<-'EOF'`, and captures `EOF`.
-    static HERE_DOCUMENT: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"<<-? *['"\\]?([A-Za-z0-9_]+)"#).expect("the regex is a valid literal"));
+    static HERE_DOCUMENT: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"<<-? *['"\\]?([A-Za-z0-9_]+)"#).expect("the regex is a valid literal")
+    });
     let mut commands = Vec::new();
     let mut lines = script.lines();
     while let Some(first) = lines.next() {

@@ -72,9 +72,9 @@ pub fn normalise_signature_value(algorithm: u8, value: &[u8]) -> Option<Vec<u8>>
     let mut bytes = Vec::new();
     for _ in 0..integer_count {
         let integer_bytes = reader.integer()?;
-        let bits = integer_bytes
-            .first()
-            .map_or(0, |first| integer_bytes.len() * 8 - first.leading_zeros() as usize);
+        let bits = integer_bytes.first().map_or(0, |first| {
+            integer_bytes.len() * 8 - first.leading_zeros() as usize
+        });
         bytes.extend(u16::try_from(bits).ok()?.to_be_bytes());
         bytes.extend(integer_bytes);
     }
@@ -180,7 +180,14 @@ fn verify_ecdsa(
             _ => &[],
         };
         // 0x02 is DER's tag for an integer.
-        integers.extend([&[0x02, (sign.len() + integer_bytes.len()) as u8], sign, integer_bytes].concat());
+        integers.extend(
+            [
+                &[0x02, (sign.len() + integer_bytes.len()) as u8],
+                sign,
+                integer_bytes,
+            ]
+            .concat(),
+        );
     }
     // In DER, 0x81 precedes a length from 128 to 255, and 0x30 is the tag for a sequence.
     let long_length_prefix: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };

@@ -60,8 +60,9 @@ impl ProvidedPackage {
     /// 'test'`.
     fn extras(&self) -> BTreeSet<String> {
         // Matches `extra == 'test'`, and captures `test`.
-        static EXTRA: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r#"extra *== *['"]([\w.-]+)"#).expect("the regex is a valid literal"));
+        static EXTRA: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"extra *== *['"]([\w.-]+)"#).expect("the regex is a valid literal")
+        });
         let matches = self
             .requires
             .iter()

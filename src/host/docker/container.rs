@@ -227,7 +227,11 @@ impl<'a> Container<'a> {
             tar.append_data(&mut header, path.trim_start_matches('/'), bytes)
                 .expect("cudabox chose this path, so it is valid");
         }
-        let body = bollard::body_full(tar.into_inner().expect("writing a tar to memory cannot fail").into());
+        let body = bollard::body_full(
+            tar.into_inner()
+                .expect("writing a tar to memory cannot fail")
+                .into(),
+        );
         let options = UploadToContainerOptionsBuilder::new().path("/").build();
         let sent = self
             .engine

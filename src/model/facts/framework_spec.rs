@@ -124,7 +124,9 @@ pub struct FrameworkReleases {
 
 impl FrameworkReleases {
     pub fn versions(&self) -> VersionSpecifiers {
-        self.versions.parse().expect("a test checks that every built-in row parses")
+        self.versions
+            .parse()
+            .expect("a test checks that every built-in row parses")
     }
 }
 

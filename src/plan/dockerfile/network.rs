@@ -156,7 +156,7 @@ pub(super) fn hashed_requirements(wheels: &[Wheel]) -> String {
 /// Adds the commands that install a layer's locked files, debs and wheels to `install`.
 fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut InstallCommands) {
     for file in &layer.files {
-        let source = match (file.source, &file.path, recipe_file_location(layer)) {
+        let source = match (file.publisher, &file.path, recipe_file_location(layer)) {
             (Some(publisher), Some(path), _) => FileSource::Published(publisher, path.to_string()),
             (_, _, Some(location)) => FileSource::Recipe(location.clone()),
             _ => continue,

@@ -255,8 +255,7 @@ pub struct LockedFile {
     pub layer: String,
     /// The download site. This and `path` are `None` for a file that the recipe names.
     #[serde(rename = "source")]
-    // RENAME: publisher
-    pub source: Option<Publisher>,
+    pub publisher: Option<Publisher>,
     pub path: Option<RelativePath>,
     #[serde(flatten)]
     pub blob: Blob,

@@ -281,8 +281,9 @@ impl Node {
 pub fn error_at(span: &Span, message: impl Into<String>, fix: impl Into<String>) -> Error {
     // Matches a URL from `://` onwards if it has `@` or `?`, as in `://user:secret@host/a` or
     // `://host/a?token=1`.
-    static URL_WITH_PASSWORD_OR_QUERY: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"://[^\s`]*[@?][^\s`]*").expect("the regex is a valid literal"));
+    static URL_WITH_PASSWORD_OR_QUERY: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"://[^\s`]*[@?][^\s`]*").expect("the regex is a valid literal")
+    });
     let message = message.into();
     let text = &span.source.text;
     let line_count = text

@@ -161,7 +161,12 @@ pub fn find_typo_near(span: &Span) -> Option<(Span, &'static str)> {
                 "brackets inside `[…]` start another list: put the item in quotes",
             ),
         ]
-        .map(|(pattern, fix)| (Regex::new(pattern).expect("the regex is a valid literal"), fix))
+        .map(|(pattern, fix)| {
+            (
+                Regex::new(pattern).expect("the regex is a valid literal"),
+                fix,
+            )
+        })
     });
     let text = &span.source.text;
     let mut code_lines = Vec::new();

@@ -306,7 +306,7 @@ impl BisectSide {
             values.push((BisectKey::for_wheel(wheel), wheel.version.to_string()));
         }
         // A file without a source is one that the user supplied.
-        for file in lock.files.iter().filter(|file| file.source.is_none()) {
+        for file in lock.files.iter().filter(|file| file.publisher.is_none()) {
             if let Some(key) = BisectKey::for_layer(&file.layer) {
                 values.push((key, file.blob.sha256.short()));
             }
