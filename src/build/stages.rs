@@ -136,9 +136,10 @@ impl PlanBuilder<'_> {
         // `lock_key` takes a file lock. A second process waits here for the first, and then finds
         // the wheel in the cache.
         let _guard = context.store.lock_key(*key).await?;
-        if extensions::cached_wheel(context, extension, *key).is_none() {
-            extensions::fetch_extension(context, extension, platform).await?;
+        if let Some(wheel) = extensions::cached_wheel(context, extension, *key) {
+            return Ok(wheel);
         }
+        extensions::fetch_extension(context, extension, platform).await?;
         // If the download was a prebuilt wheel, there is nothing to compile.
         if let Some(wheel) = extensions::cached_wheel(context, extension, *key) {
             return Ok(wheel);

@@ -13,7 +13,6 @@ use super::layers::VENV_LAYER;
 use super::lock::{LockedExtension, Wheel};
 use super::{ImagePlan, LockedRecipe, PlannedExtension};
 use crate::formats::wheel::Platform;
-use crate::model::facts::Framework;
 use crate::model::{CacheKey, Ident, Result};
 use crate::recipe::EXTENSIONS_STAGE;
 
@@ -154,9 +153,8 @@ fn wheel_key(
         .collect();
 
     let affects_compilation = |wheel: &&Wheel| {
-        let is_linked =
-            Framework::of_wheel(wheel.name.as_ref()).is_some() || wheel.name.as_ref() == "numpy";
-        wheel.layer == VENV_LAYER && (is_linked || against.contains(&wheel.name))
+        wheel.layer == VENV_LAYER
+            && (wheel.is_linked_by_extensions() || against.contains(&wheel.name))
     };
     // Build tools and image packages form one set, so the key stays the same if a tool becomes a
     // package of the image.

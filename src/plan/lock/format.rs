@@ -24,6 +24,7 @@ use super::{BaseStack, matrix};
 use crate::files;
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Toolchain;
+use crate::model::facts::Framework;
 use crate::model::version::{
     CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion,
 };
@@ -238,6 +239,13 @@ impl LockedExtension {
 }
 
 impl Wheel {
+    /// Whether compiled extensions link against this package, so that another version of it needs
+    /// them compiled again. That is so for the frameworks and for NumPy.
+    pub fn is_linked_by_extensions(&self) -> bool {
+        let name = self.name.as_ref();
+        Framework::of_wheel(name).is_some() || name == "numpy"
+    }
+
     pub fn requirement(&self) -> Requirement {
         pinned_requirement(&self.name, &self.version)
     }

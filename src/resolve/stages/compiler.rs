@@ -9,7 +9,6 @@ use super::preferred_versions;
 use crate::check;
 use crate::formats::wheel::Toolchain;
 use crate::host::Context;
-use crate::model::facts::Framework;
 use crate::model::{CacheKey, Cause, Finding, Ident, Result};
 use crate::plan::lock::{Lock, compiler_stage_recipe, error_in_stage};
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
@@ -117,11 +116,10 @@ fn warn_of_missing_compilers(context: &Context, recipe: &Recipe, lock: &Lock, co
 
 /// Hashes what a compiled wheel depends on: the OS, Python, CUDA, the frameworks and numpy.
 fn binary_interface_hash(lock: &Lock) -> CacheKey {
-    let is_linked_against = |name: &str| Framework::of_wheel(name).is_some() || name == "numpy";
     let linked: Vec<_> = lock
         .wheels
         .iter()
-        .filter(|wheel| is_linked_against(wheel.name.as_ref()))
+        .filter(|wheel| wheel.is_linked_by_extensions())
         .map(|wheel| wheel.blob)
         .collect();
     let cuda_major = lock.stack.cuda.first().map(|version| version.major());

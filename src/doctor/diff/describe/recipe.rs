@@ -59,25 +59,18 @@ impl SetupDescription {
             DiffProperty::Key("tensorrt.locked"),
             stack.tensorrt.as_ref().map(DiffValue::partial),
         );
-        // A `blob` has a file's size and hash, and not its content.
-        let sources = lock.extensions.iter().map(|extension| {
-            DiffValue::Text(format!(
-                "{} ({})",
-                extension.file,
-                extension.blob.sha256.short()
-            ))
-        });
+        let sources = lock
+            .extensions
+            .iter()
+            .map(|extension| name_with_hash(extension.file.as_str(), extension.blob.sha256));
         description.set(
             DiffProperty::Key("extensions.locked"),
             DiffValue::list(sources),
         );
-        let downloads = lock.downloads.iter().map(|download| {
-            DiffValue::Text(format!(
-                "{} ({})",
-                download.url,
-                download.blob.sha256.short()
-            ))
-        });
+        let downloads = lock
+            .downloads
+            .iter()
+            .map(|download| name_with_hash(&download.url, download.blob.sha256));
         description.set(
             DiffProperty::Key("downloads.locked"),
             DiffValue::list(downloads),
@@ -271,4 +264,9 @@ impl SetupDescription {
             self.set(DiffProperty::Step(index + 1), DiffValue::Text(shown));
         }
     }
+}
+
+/// Describes a locked file by its name and the first digits of its hash.
+fn name_with_hash(name: &str, hash: Sha256) -> DiffValue {
+    DiffValue::Text(format!("{name} ({})", hash.short()))
 }
