@@ -20,8 +20,8 @@ use serde_json::Value;
 use crate::host::{Terminal, log};
 use crate::model::{Error, LogError, Result};
 use commands::{
-    bisect, build, cache, capture, check, completions, diff, doctor, export, import, init, list,
-    lock, man, publish, render, run, schema, shell, task, verify,
+    bisect, build, cache, capture, check, completions, diff, doctor, export, images, import, init,
+    list, lock, man, outdated, publish, render, run, schema, shell, task, verify, why,
 };
 use outcome::Outcome;
 
@@ -46,6 +46,10 @@ enum CliCommand {
     Check(check::CheckArgs),
     /// Pin the exact version of every package in a lock file beside the recipe
     Lock(lock::LockArgs),
+    /// List the locked packages that have newer versions, and what holds each back
+    Outdated(outdated::OutdatedArgs),
+    /// Show what asked for a package, and how much size it adds
+    Why(why::WhyArgs),
     /// Generate a Dockerfile from a recipe, with no network and no Docker
     Render(render::RenderArgs),
     /// Build a recipe's image and verify it, locking the recipe first if necessary
@@ -54,6 +58,8 @@ enum CliCommand {
     Verify(verify::VerifyArgs),
     /// Build and verify a recipe's image, and push it with its SBOM and verification report
     Publish(publish::PublishArgs),
+    /// List the images that cudabox built here, or that are published in a repository
+    Images(images::ImagesArgs),
     /// Run a command in an image, with the GPU attached and the current folder mounted
     Run(run::RunArgs),
     /// Open a shell in an image, with the GPU attached and the current folder mounted
@@ -96,10 +102,13 @@ impl CliCommand {
             Self::Init(args) => init::run(&args, terminal).await?.into_json(),
             Self::Check(args) => check::run(&args, terminal).await?.into_json(),
             Self::Lock(args) => lock::run(&args, terminal).await?.into_json(),
+            Self::Outdated(args) => outdated::run(&args, terminal).await?.into_json(),
+            Self::Why(args) => why::run(&args, terminal).await?.into_json(),
             Self::Render(args) => render::run(&args, terminal).await?.into_json(),
             Self::Build(args) => build::run(&args, terminal).await?.into_json(),
             Self::Verify(args) => verify::run(&args, terminal).await?.into_json(),
             Self::Publish(args) => publish::run(&args, terminal).await?.into_json(),
+            Self::Images(args) => images::run(&args, terminal).await?.into_json(),
             Self::Run(args) => run::run(args, terminal).await?.into_json(),
             Self::Shell(args) => shell::run(&args, terminal).await?.into_json(),
             Self::Task(args) => task::run(args, terminal).await?.into_json(),

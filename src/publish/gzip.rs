@@ -5,13 +5,17 @@
 //!
 //! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::thread::{self, JoinHandle};
 
 use flate2::{Compress, Compression, Crc, FlushCompress};
+use futures::{StreamExt, TryStreamExt, stream};
 
+use crate::build::ImageContents;
+use crate::host::Context;
 use crate::host::store::{Store, run_blocking};
 use crate::model::{Blob, CacheKey, HashingReader, IoContext, Result};
 
@@ -25,6 +29,31 @@ const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const EMPTY_LAST_BLOCK: [u8; 2] = [3, 0];
 /// Each thread needs about 3 MB of memory.
 const MAX_THREADS: usize = 12;
+
+const MAX_PARALLEL_LAYERS: usize = 3;
+
+/// Compresses the layers in parallel, and passes each one with its position to `on_layer`.
+/// Returns the results in the layers' order.
+pub async fn compress_layers<T>(
+    context: &Context,
+    contents: &ImageContents,
+    on_layer: impl AsyncFn(usize, Blob) -> Result<T>,
+) -> Result<Vec<T>> {
+    // The largest layers start first, so that none of them is left to run alone at the end.
+    let mut layers: Vec<_> = contents.layers.iter().copied().enumerate().collect();
+    layers.sort_by_key(|(_, layer)| Reverse(layer.size));
+
+    let compress_and_handle = async |(position, layer)| -> Result<_> {
+        let compressed = compress_layer(&context.store, layer).await?;
+        Ok((position, on_layer(position, compressed).await?))
+    };
+    let results: BTreeMap<_, _> = stream::iter(layers)
+        .map(compress_and_handle)
+        .buffer_unordered(MAX_PARALLEL_LAYERS)
+        .try_collect()
+        .await?;
+    Ok(results.into_values().collect())
+}
 
 /// Returns the gzip of a cached layer. It is made once and then kept in the cache.
 pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {

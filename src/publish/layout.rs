@@ -9,7 +9,7 @@ use std::path::Path;
 
 use oci_client::Reference;
 
-use super::compress_layers;
+use super::gzip::compress_layers;
 use super::manifest::{Digest, OciIndex, OciManifest};
 use crate::build::ImageContents;
 use crate::files::{self, write_atomically};

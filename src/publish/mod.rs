@@ -19,12 +19,9 @@ mod manifest;
 mod registry;
 mod registry_error;
 pub mod sbom;
+pub mod shared_wheels;
 mod tags;
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
-use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 pub use compare::ImageDifference;
@@ -41,9 +38,8 @@ use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::verify::VerificationReport;
 use attachment::ImageAttachment;
+use gzip::compress_layers;
 use manifest::{MANIFEST_MEDIA_TYPE, OciManifest};
-
-const MAX_PARALLEL_LAYERS: usize = 3;
 
 /// A summary of what a push changed in the registry, or would change.
 #[derive(Serialize)]
@@ -221,27 +217,4 @@ pub async fn image_sbom(
     let layers = contents.layers.clone();
     let installed = run_blocking(move || layer_files::installed_packages(&store, &layers)).await?;
     Ok(sbom::cyclonedx(recipe, lock, Some(&installed)))
-}
-
-/// Compresses the layers in parallel, and passes each one with its position to `on_layer`.
-/// Returns the results in the layers' order.
-async fn compress_layers<T>(
-    context: &Context,
-    contents: &ImageContents,
-    on_layer: impl AsyncFn(usize, Blob) -> Result<T>,
-) -> Result<Vec<T>> {
-    // The largest layers start first, so that none of them is left to run alone at the end.
-    let mut layers: Vec<_> = contents.layers.iter().copied().enumerate().collect();
-    layers.sort_by_key(|(_, layer)| Reverse(layer.size));
-
-    let compress_and_handle = async |(position, layer)| -> Result<_> {
-        let compressed = gzip::compress_layer(&context.store, layer).await?;
-        Ok((position, on_layer(position, compressed).await?))
-    };
-    let results: BTreeMap<_, _> = stream::iter(layers)
-        .map(compress_and_handle)
-        .buffer_unordered(MAX_PARALLEL_LAYERS)
-        .try_collect()
-        .await?;
-    Ok(results.into_values().collect())
 }

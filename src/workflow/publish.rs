@@ -10,6 +10,7 @@ use super::docker_hosts::DockerHosts;
 use super::matrix::Matrix;
 use super::recipe_file::RecipeFile;
 use super::session::BuildSession;
+use super::shared_cache;
 use super::verification::{GpuOptions, Verifier};
 use crate::build;
 use crate::host::docker::{DockerHost, DockerImage};
@@ -137,7 +138,9 @@ impl<'a> PreparedPublish<'a> {
         if dry_run {
             upload.dry_run().await
         } else {
-            upload.push(&locked.recipe, &locked.lock, report).await
+            let summary = upload.push(&locked.recipe, &locked.lock, report).await?;
+            shared_cache::put(self.session, context, locked).await?;
+            Ok(summary)
         }
     }
 

@@ -1,0 +1,15 @@
+//! `cudabox images`.
+
+use crate::cli::outcome::Outcome;
+use crate::host::Terminal;
+use crate::model::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct ImagesArgs {}
+
+pub async fn run(_: &ImagesArgs, _: &Terminal) -> Result<Outcome<()>> {
+    Err(Error::input(
+        "this command is not written yet",
+        "see `cudabox --help`",
+    ))
+}

@@ -1,0 +1,1 @@
+//! Stores compiled wheels in a registry.

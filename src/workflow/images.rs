@@ -1,0 +1,1 @@
+//! Does the job of `cudabox images`.

@@ -1,0 +1,1 @@
+//! Reads the recipe and the lock that an image stores.
