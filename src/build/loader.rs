@@ -5,6 +5,7 @@
 //! its content.
 
 use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::future::RemoteHandle;
 use futures::{FutureExt, Stream, StreamExt};
@@ -21,10 +22,21 @@ use crate::model::{Blob, Cause, ImageRef, LogError, Result, Sha256};
 /// Sends images to Docker, leaving out the layers that Docker already has.
 pub(super) struct ImageLoader<'a> {
     context: &'a Context,
-    /// The layers of each image that Docker is known to have.
-    known_layer_lists: Vec<Vec<Sha256>>,
+    /// The layers of each image that Docker is known to have. Clones share the list.
+    known_layer_lists: Arc<Mutex<Vec<Vec<Sha256>>>>,
     /// A load that has already started sending layers. The next call of [`Self::load`] finishes it.
     pub pending_load: Option<PendingLoad>,
+}
+
+/// A clone can load another image at the same time. It does not take over the pending load.
+impl Clone for ImageLoader<'_> {
+    fn clone(&self) -> Self {
+        Self {
+            context: self.context,
+            known_layer_lists: Arc::clone(&self.known_layer_lists),
+            pending_load: None,
+        }
+    }
 }
 
 impl<'a> ImageLoader<'a> {
@@ -55,9 +67,14 @@ impl<'a> ImageLoader<'a> {
         let known_layer_lists = images.iter().chain(usable_base).map(diff_ids).collect();
         Ok(Self {
             context,
-            known_layer_lists,
+            known_layer_lists: Arc::new(Mutex::new(known_layer_lists)),
             pending_load: None,
         })
+    }
+
+    fn known_layer_lists(&self) -> MutexGuard<'_, Vec<Vec<Sha256>>> {
+        let lists = self.known_layer_lists.lock();
+        lists.unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Loads the image with this configuration and these layers under `tag`.
@@ -75,7 +92,7 @@ impl<'a> ImageLoader<'a> {
                 .count()
         };
         let skipped = self
-            .known_layer_lists
+            .known_layer_lists()
             .iter()
             .map(shared_layer_count)
             .max()
@@ -106,7 +123,7 @@ impl<'a> ImageLoader<'a> {
         }
 
         let image = result?;
-        self.known_layer_lists.push(layers.to_vec());
+        self.known_layer_lists().push(layers.to_vec());
         self.context.record_image(&image.id, tag).await?;
         store.put_record(config_key(&image.id), &String::from_utf8_lossy(config))?;
         Ok(image)
