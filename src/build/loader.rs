@@ -77,6 +77,16 @@ impl<'a> ImageLoader<'a> {
         lists.unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Returns how many of the lowest of `layers` Docker is known to have, and is not sent again.
+    pub fn shared_layer_count(&self, layers: &[Sha256]) -> usize {
+        let shared_with = |known: &Vec<Sha256>| {
+            let pairs = known.iter().zip(layers);
+            pairs.take_while(|(left, right)| left == right).count()
+        };
+        let lists = self.known_layer_lists();
+        lists.iter().map(shared_with).max().unwrap_or_default()
+    }
+
     /// Loads the image with this configuration and these layers under `tag`.
     pub async fn load(
         &mut self,
@@ -84,19 +94,7 @@ impl<'a> ImageLoader<'a> {
         layers: &[Sha256],
         tag: &ImageRef,
     ) -> Result<DockerImage> {
-        let shared_layer_count = |known: &Vec<Sha256>| {
-            known
-                .iter()
-                .zip(layers)
-                .take_while(|(left, right)| left == right)
-                .count()
-        };
-        let skipped = self
-            .known_layer_lists()
-            .iter()
-            .map(shared_layer_count)
-            .max()
-            .unwrap_or_default();
+        let skipped = self.shared_layer_count(layers);
         let store = &self.context.store;
 
         let mut result = self.send(config, layers, skipped, tag).await;

@@ -116,6 +116,31 @@ impl FileTree {
         Ok(Self(tree))
     }
 
+    /// Adds a path that a layer puts on top. `folder` is its access if it is a folder. Only the
+    /// path's existence and a folder's access are known afterwards.
+    pub fn insert(&mut self, path: &[u8], folder: Option<FileAccess>) {
+        let kind = if folder.is_some() {
+            TreeNodeKind::Folder
+        } else {
+            // `0` is the byte after `/`, so this range is what was inside the path.
+            let descendants = [path, b"/"].concat()..[path, b"0"].concat();
+            self.0.extract_if(descendants, |_, _| true).for_each(drop);
+            TreeNodeKind::Other(b'f', 0)
+        };
+        let node = TreeNode {
+            kind,
+            access: folder.unwrap_or(FileAccess {
+                mode: 0,
+                owner: 0,
+                group: 0,
+            }),
+            ctime: Duration::ZERO,
+            has_metadata_change: false,
+            inode: None,
+        };
+        self.0.insert(path.to_vec(), node);
+    }
+
     pub fn has(&self, path: &str) -> bool {
         self.0.contains_key(path.as_bytes())
     }
