@@ -89,12 +89,6 @@ pub fn split(environment: &Layer, stack: &Stack) -> Vec<Layer> {
             duplicate_libraries: has_cuda.then(|| DuplicateLibraries::of(stack)),
             ..Layer::default()
         });
-        if has_cuda {
-            layers.push(Layer {
-                spec: wheel_libraries_layer(),
-                ..Layer::default()
-            });
-        }
     };
     for kind in VenvLayer::ALL {
         // Compiling may need these wheels, so only the source distributions follow them.
@@ -115,5 +109,24 @@ pub fn split(environment: &Layer, stack: &Stack) -> Vec<Layer> {
             wheels.cloned().collect(),
         );
     }
+    // The script follows the frameworks, so that they can be installed before it has run.
+    if layers.iter().any(|it| it.duplicate_libraries.is_some()) {
+        let script = Layer {
+            spec: wheel_libraries_layer(),
+            ..Layer::default()
+        };
+        let last = layers
+            .iter()
+            .rposition(|it| it.has_frameworks() || it.duplicate_libraries.is_some());
+        layers.insert(last.map_or(0, |position| position + 1), script);
+    }
     layers
+}
+
+impl Layer {
+    /// Returns whether this is the layer of the frameworks, or of the CUDA wheels that they use.
+    pub fn has_frameworks(&self) -> bool {
+        let names = [VenvLayer::Cuda, VenvLayer::Frameworks].map(VenvLayer::name);
+        names.contains(&self.spec.name.as_str())
+    }
 }

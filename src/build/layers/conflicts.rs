@@ -20,15 +20,14 @@ use super::wheel::WheelGroup;
 use crate::host::docker::BuildContainer;
 use crate::model::Result;
 use crate::model::shell::shell;
-use crate::plan::dockerfile::cached::{MODULES_INPUT, MOUNT_DIR, compile_command};
+use crate::plan::dockerfile::cached::MOUNT_DIR;
 use crate::plan::dockerfile::syntax::shell_quote;
 use crate::plan::dockerfile::{ContextContent, ContextInput};
-use crate::plan::layers::VENV_DIR;
 
 /// The temporary dpkg configuration. Its name sorts last, because the last matching rule wins.
 const DPKG_CONFIG_FILE: &str = "/etc/dpkg/dpkg.cfg.d/zzz-cudabox";
 
-fn payloads(unpacked: &[Arc<UnpackOutput>]) -> impl Iterator<Item = &PackageLayer> {
+pub fn payloads(unpacked: &[Arc<UnpackOutput>]) -> impl Iterator<Item = &PackageLayer> {
     unpacked.iter().filter_map(|output| output.payload.as_ref())
 }
 
@@ -124,39 +123,50 @@ pub fn exclude_unpacked_files(script: &mut TaskScript, debs: &[Arc<UnpackOutput>
     script.commands.push(format!("rm {DPKG_CONFIG_FILE}"));
 }
 
-/// Prepends commands that restore the owner and mode of existing folders. A layer overwrites that
-/// metadata, whereas dpkg and pip would have kept it.
+/// Returns the existing folders whose owner or mode the layers overwrite, with the original ones.
+/// dpkg and pip would have kept that metadata.
+pub fn overwritten_folders<'a>(
+    unpacked: &'a [Arc<UnpackOutput>],
+    below: &FileTree,
+) -> Vec<(&'a str, FileAccess)> {
+    let modes: BTreeMap<_, _> = payloads(unpacked)
+        .flat_map(|payload| &payload.folders)
+        .collect();
+    let overwritten = modes.into_iter().filter_map(|(folder, mode)| {
+        let original = below.folder(folder.as_bytes())?;
+        (original != owned_by_root(*mode)).then_some((folder.as_str(), original))
+    });
+    overwritten.collect()
+}
+
+pub fn owned_by_root(mode: u32) -> FileAccess {
+    FileAccess {
+        mode,
+        owner: 0,
+        group: 0,
+    }
+}
+
+/// Prepends commands that restore the [`overwritten_folders`].
 pub fn restore_folder_access(
     script: &mut TaskScript,
     unpacked: &[Arc<UnpackOutput>],
     below: &FileTree,
 ) {
-    let modes: BTreeMap<_, _> = payloads(unpacked)
-        .flat_map(|payload| &payload.folders)
-        .collect();
-    let mut commands = Vec::new();
-    for (folder, &mode) in modes {
-        if let Some(original) = below.folder(folder.as_bytes())
-            && original
-                != (FileAccess {
-                    mode,
-                    owner: 0,
-                    group: 0,
-                })
-        {
-            let command = shell!(
-                "packages.sh",
-                restore_access,
-                owner = original.owner,
-                group = original.group,
-                // With five digits, chmod also clears a folder's setuid and setgid bits.
-                mode = format!("{:05o}", original.mode),
-                folder = shell_quote(&format!("/{folder}")),
-            );
-            commands.push(command.text());
-        }
-    }
-    script.commands.splice(..0, commands);
+    let restore = |(folder, original): (&str, FileAccess)| {
+        let command = shell!(
+            "packages.sh",
+            restore_access,
+            owner = original.owner,
+            group = original.group,
+            // With five digits, chmod also clears a folder's setuid and setgid bits.
+            mode = format!("{:05o}", original.mode),
+            folder = shell_quote(&format!("/{folder}")),
+        );
+        command.text()
+    };
+    let folders = overwritten_folders(unpacked, below).into_iter();
+    script.commands.splice(..0, folders.map(restore));
 }
 
 /// Returns whether the image's virtual environment already has one of the group's projects. Only
@@ -178,24 +188,4 @@ pub fn is_any_installed(below: &FileTree, group: &WheelGroup) -> bool {
 /// Returns whether the wheels' layers can be put on the image as they are.
 pub fn wheels_fit(wheels: &[Arc<UnpackOutput>], below: &FileTree) -> bool {
     !payloads(wheels).any(|payload| hides_non_folder(payload, below))
-}
-
-/// Returns a script that compiles the wheels' Python modules to bytecode. Like pip, it skips any
-/// that fail.
-pub fn compile_script(wheels: &[Arc<UnpackOutput>], site_packages: &str) -> TaskScript {
-    let modules = payloads(wheels)
-        .flat_map(|payload| &payload.files)
-        .filter(|path| path.starts_with(site_packages) && path.ends_with(".py"));
-    let text = modules.map(|module| format!("/{module}\0")).collect();
-    TaskScript {
-        commands: vec![compile_command(VENV_DIR)],
-        inputs: vec![ContextInput {
-            path: MODULES_INPUT.into(),
-            content: ContextContent::Text {
-                text,
-                executable: false,
-            },
-        }],
-        ..TaskScript::default()
-    }
 }

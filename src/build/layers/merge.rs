@@ -18,7 +18,7 @@ use crate::model::{Blob, CacheKey, Result};
 
 /// The name of the marker file that makes its folder opaque. An opaque folder hides whatever lower
 /// layers have in that folder.
-const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
+pub const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 
 /// Returns one layer with the same effect as `layers`, which are given lowest first.
 pub fn merge_layers(store: &Store, layers: &[Blob]) -> Result<Blob> {
@@ -160,6 +160,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::build::layers::layer_paths::LayerPaths;
 
     /// The content of each path. A folder has `None`.
     type Files = BTreeMap<TarPath, Option<Vec<u8>>>;
@@ -250,6 +251,32 @@ mod tests {
                 files
             });
             prop_assert_eq!(separate, merged);
+        }
+
+        #[test]
+        fn independent_layers_give_the_same_files_in_either_order(
+            actions in vec(("[ab](/[ab]){0,2}", 0..3_u8), 5),
+        ) {
+            let layers: Vec<_> = actions
+                .iter()
+                .enumerate()
+                .map(|(number, action)| layer(number, action))
+                .collect();
+            let (base, upper) = (merge(&layers[..2]), &layers[4]);
+            let lower = &merge(&layers[2..4]);
+            let paths = |layer| LayerPaths::read(io::Cursor::new(layer)).unwrap();
+            let [in_order, swapped] = [[lower, upper], [upper, lower]].map(|layers| {
+                let mut files = Files::new();
+                for layer in [&base].into_iter().chain(layers) { unpack(&mut files, layer); }
+                files
+            });
+            if paths(upper).is_independent_of(&paths(lower)) {
+                prop_assert_eq!(in_order, swapped);
+            } else {
+                // The layers have one path in common at least.
+                let top = |path: &String| path.split('/').next().map(String::from);
+                prop_assert!(actions[2..4].iter().any(|(path, _)| top(path) == top(&actions[4].0)));
+            }
         }
     }
 }

@@ -3,7 +3,8 @@
 //!
 //! Most of an image is wheels, conda packages and the large files of a few debs. Those are unpacked
 //! on this machine, in parallel and while others are still downloading. Everything else is left to
-//! the real apt and dpkg, in a container whose changes become layers.
+//! the real apt and dpkg, in a container whose changes become layers. Docker loads the large layers
+//! while those scripts run.
 //!
 //! A plan lists the layers and steps of one image. A step is one of the user's own instructions,
 //! such as `run` or `copy`. A task is one unit of a build, such as installing a group of packages,
@@ -11,31 +12,40 @@
 //! that pins the image's packages, and has a date. A key is a hash of inputs. A `blob` is the hash
 //! and size of a file.
 
+mod bytecode;
 pub(super) mod conda;
 mod config;
 mod conflicts;
 mod deb;
+mod duplicates;
 mod entry_points;
+mod forecast;
+mod layer_paths;
 mod merge;
 mod mtimes;
+mod order;
 mod packages;
+mod preloader;
 mod runner;
 mod snapshotter;
 mod stack;
 mod steps;
 mod task;
+mod temporary_image;
 #[cfg(test)]
 mod tests;
 mod time_window;
 mod tree;
 mod unpack;
 mod wheel;
+mod wheel_tasks;
 
 use std::collections::HashMap;
 use std::time::Instant;
 
+use futures::FutureExt;
+
 use super::fetch::filtered_downloads;
-use super::loader::PendingLoad;
 use super::secrets::Secrets;
 use super::{BuildCost, BuildRequest, BuiltImage, log_lookup};
 use crate::formats::tar_entries::EPOCH;
@@ -44,9 +54,11 @@ use crate::host::docker::DockerImage;
 use crate::host::store::run_blocking;
 use crate::model::{CacheKey, Result};
 use crate::plan::{ImagePlan, PlannedStep};
+use bytecode::Compilations;
 use runner::TaskRunner;
 use stack::LayerStack;
 use task::Task;
+use temporary_image::TemporaryImage;
 use time_window::{FileOrigin, time_windows};
 use unpack::Unpacker;
 
@@ -60,9 +72,7 @@ pub(super) async fn build(
     request: &BuildRequest<'_>,
     parent: Option<DockerImage>,
 ) -> Result<BuiltImage> {
-    let BuildRequest {
-        context, plan, tag, ..
-    } = *request;
+    let BuildRequest { context, plan, .. } = *request;
     let specs = task::specs(plan, request.outputs);
     let mut tasks =
         run_blocking(move || specs.into_iter().map(Task::new).collect::<Result<Vec<_>>>()).await?;
@@ -81,7 +91,7 @@ pub(super) async fn build(
     let mut costs = CostRecorder::start();
     let locked_base = request.base().await?.map(|(_, image)| image);
     let base = parent.or(locked_base.clone());
-    let mut stack = LayerStack::new(context, plan, base.as_ref(), tag).await?;
+    let mut stack = LayerStack::new(request, base.as_ref(), &tasks).await?;
     assign_time_windows(request, &mut tasks, locked_base.as_ref()).await?;
     if let Some(base) = &base {
         let title = format!(
@@ -98,7 +108,7 @@ pub(super) async fn build(
         && let Some(output) = stack.cached_output(task)
     {
         costs.record(task.display_title(), output.size(), true);
-        stack.push(task, &output);
+        stack.push(task, &output).await?;
         remaining_tasks = later_tasks;
     }
 
@@ -107,43 +117,28 @@ pub(super) async fn build(
         &request.options.secrets,
         remaining_tasks.iter().flat_map(Task::secrets),
     )?;
-    let mut unpacker = start_downloads(request, remaining_tasks, base.as_ref()).await?;
-    let downloads_in_progress = unpacker.downloads_in_progress.clone();
-    // Each task gets a `docker load` that sends its packages' layers as soon as they are unpacked.
-    let pending_loads: Vec<_> = remaining_tasks
-        .iter()
-        .map(|task| {
-            PendingLoad::begin(context, unpacker.start_all(task.packages_to_unpack_early()))
-        })
-        .collect();
-    let run_tasks = async {
-        for (task, load) in remaining_tasks.iter().zip(pending_loads) {
-            let cached = stack.cached_output(task);
-            let was_cached = cached.is_some();
-            let output = match cached {
-                Some(output) => output,
-                None => {
-                    let spinner = context.terminal.spinner(task.display_title());
-                    let runner = TaskRunner {
-                        request,
-                        stack: &mut stack,
-                        unpacker: &mut unpacker,
-                        task,
-                        pending_load: Some(load),
-                        spinner,
-                    };
-                    runner.run().await?
-                }
-            };
-            costs.record(task.display_title(), output.size(), was_cached);
-            stack.push(task, &output);
-        }
-        Ok(())
-    };
-    // A failed download stops the build at once, rather than when a task needs the file.
-    tokio::try_join!(run_tasks, downloads_in_progress.wait_for_all())?;
+    let unpacker = start_downloads(request, remaining_tasks, base.as_ref()).await?;
+    let lowered = stack.lowered_layers();
+    let expected = forecast::start_unpacking(&context.store, &unpacker, remaining_tasks, &lowered);
 
-    let image = stack.finish(key).await?;
+    let preloader = stack.preloader.clone();
+    let mut preloaded = TemporaryImage::for_preloading(request).await?;
+    let run_and_finish = async {
+        let running = run_tasks(request, &mut stack, &unpacker, remaining_tasks, &mut costs);
+        // A failed download stops the build at once, rather than when a task needs the file.
+        let image = match tokio::try_join!(running, unpacker.downloads_in_progress.wait_for_all()) {
+            Ok(_) => stack.finish(key).await,
+            Err(error) => Err(error),
+        };
+        preloader.stop();
+        image
+    };
+    let (image, ()) = tokio::join!(
+        run_and_finish,
+        preloader.run(context, &mut preloaded, expected)
+    );
+    preloaded.remove().await;
+    let image = image?;
     if let Some(order_key) = order_key {
         context.store.put_record(order_key, &image.layers)?;
     }
@@ -153,6 +148,47 @@ pub(super) async fn build(
         was_up_to_date: false,
         costs: costs.phases,
     })
+}
+
+/// Runs the tasks that are not cached, and adds the layers of all to the stack.
+async fn run_tasks<'a>(
+    request: &BuildRequest<'a>,
+    stack: &mut LayerStack<'a>,
+    unpacker: &Unpacker,
+    mut tasks: &[Task],
+    costs: &mut CostRecorder,
+) -> Result<()> {
+    let (mut compilations, compiling) = Compilations::new();
+    let running = async {
+        while let [task, later_tasks @ ..] = tasks {
+            stack.preload(&[]).await?;
+            let cached = stack.cached_output(task);
+            let was_cached = cached.is_some();
+            let output = match cached {
+                Some(output) => output,
+                None => {
+                    let runner = TaskRunner {
+                        request,
+                        stack,
+                        unpacker,
+                        task,
+                        later_tasks,
+                        compilations: &mut compilations,
+                        spinner: request.context.terminal.spinner(task.display_title()),
+                    };
+                    runner.run().await?
+                }
+            };
+            costs.record(task.display_title(), output.size(), was_cached);
+            stack.push(task, &output).await?;
+            tasks = later_tasks;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        result = running => result,
+        never = compiling.then(|()| std::future::pending()) => never,
+    }
 }
 
 /// Times the consecutive phases of a build.
@@ -188,7 +224,7 @@ async fn image_key(
     parent: Option<&DockerImage>,
 ) -> Result<CacheKey> {
     let plan = request.plan;
-    let task_keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
+    let task_keys = Vec::from_iter(tasks.iter().map(|task| (task.key, task.lowered_count)));
     let bases = (
         &plan.base,
         request.base_configuration().await?,

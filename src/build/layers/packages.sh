@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Commands for packages.rs and conflicts.rs.
+# Commands for installing debs and wheels.
 
 # Reads NUL-terminated pairs of a size and a path, and hashes each file that has that size.
 hash_files_of_size() {
@@ -14,4 +14,14 @@ print_dpkg_overrides() {
 
 restore_access() {
     chown @owner@:@group@ @folder@ && chmod @mode@ @folder@
+}
+
+# Python's output depends on what the same process compiled before, so the batches have a fixed
+# size whatever the number of cores.
+compile_sent_modules() {
+    mkdir @folder@/bytecode && xargs -0 -r -n 128 -P "$(nproc)" -a @folder@/modules @python_dir@/bin/python3 -B -S -W ignore @folder@/compile.py @folder@/sources @folder@/bytecode
+}
+
+archive_bytecode() {
+    tar --create --blocking-factor=512 --sort=name --directory=@folder@/bytecode .
 }

@@ -1,4 +1,5 @@
-//! Runs one task and produces its layers. The tasks that install packages are in `packages.rs`.
+//! Runs one task and produces its layers. The tasks that install packages are in `packages.rs`
+//! and `wheel_tasks.rs`.
 //!
 //! A task is one unit of a build, such as installing a group of packages, whose layers are cached
 //! together. A step is one of the user's own instructions, such as `run` or `copy`. The stack is
@@ -11,13 +12,14 @@ use std::time::{Duration, SystemTime};
 
 use indicatif::ProgressBar;
 
+use super::bytecode::Compilations;
 use super::config;
+use super::conflicts::owned_by_root;
 use super::snapshotter::{LayerSplit, Snapshotter, StepTiming, TaskOutput};
 use super::stack::LayerStack;
 use super::task::{STEP_MOUNT, Task, TaskKind, TaskScript};
 use super::tree::{FileAccess, FileTree};
 use super::unpack::{Unpacker, map_unpack_error};
-use crate::build::loader::PendingLoad;
 use crate::build::script_run::ScriptRun;
 use crate::build::secrets::{Secrets, proxy_passwords};
 use crate::build::{BuildRequest, log_lookup, proxy_variables, title_in_sentence};
@@ -33,10 +35,10 @@ use crate::plan::layers::{Asset, BUILD_VARIABLE};
 pub struct TaskRunner<'a, 'b> {
     pub request: &'b BuildRequest<'a>,
     pub stack: &'b mut LayerStack<'a>,
-    pub unpacker: &'b mut Unpacker,
+    pub unpacker: &'b Unpacker,
     pub task: &'b Task,
-    /// The `docker load` that is already sending this task's large packages to Docker.
-    pub pending_load: Option<PendingLoad>,
+    pub later_tasks: &'b [Task],
+    pub compilations: &'b mut Compilations<'a>,
     pub spinner: ProgressBar,
 }
 
@@ -119,48 +121,47 @@ impl<'a> TaskRunner<'a, '_> {
 
     /// Writes a layer of cudabox's own files and their parent folders.
     async fn write_assets(&mut self, assets: &[Asset]) -> Result<TaskOutput> {
-        let store = &self.request.context.store;
-        let mut entries = BTreeMap::new();
-        for Asset {
-            path,
-            content,
-            executable,
-        } in assets
-        {
-            let path = path.trim_start_matches('/').as_bytes();
-            let file = TarEntry::file(path, content.len() as u64, *executable);
-            entries.insert(path, (file, content.as_str()));
-        }
-
-        let folders: BTreeSet<_> = entries
-            .keys()
-            .flat_map(|path| tar_entries::ancestors(path))
+        let folders: BTreeSet<_> = assets
+            .iter()
+            .flat_map(|asset| tar_entries::ancestors(path_in_layer(asset)))
             .collect();
         let folders = Vec::from_iter(folders);
-        for (path, access) in folders.iter().zip(self.folder_access(&folders).await?) {
-            let FileAccess { mode, owner, group } = access.unwrap_or(FileAccess {
-                mode: 0o755,
-                owner: 0,
-                group: 0,
-            });
-            let mut folder = TarEntry::folder(*path, mode);
+        let access = self.folder_access(&folders).await?;
+        let layer = self.write_layer(folders.into_iter().zip(access), assets)?;
+        // The new layer makes the file listing outdated.
+        self.stack.tree = None;
+        Ok(TaskOutput::default().with_layers_below(vec![layer]))
+    }
+
+    /// Writes a layer of folders and files. Each folder comes with its mode and owner, unless it is
+    /// new.
+    pub(super) fn write_layer<'path>(
+        &self,
+        folders: impl Iterator<Item = (&'path [u8], Option<FileAccess>)>,
+        assets: &'path [Asset],
+    ) -> Result<Blob> {
+        let mut entries = BTreeMap::new();
+        for asset in assets {
+            let path = path_in_layer(asset);
+            let file = TarEntry::file(path, asset.content.len() as u64, asset.executable);
+            entries.insert(path, (file, asset.content.as_str()));
+        }
+        for (path, access) in folders {
+            let FileAccess { mode, owner, group } = access.unwrap_or(owned_by_root(0o755));
+            let mut folder = TarEntry::folder(path, mode);
             folder.header.set_uid(owner.into());
             folder.header.set_gid(group.into());
             entries.insert(path, (folder, ""));
         }
 
+        let store = &self.request.context.store;
         let mut layer = store.writer()?;
         let result = entries
             .values()
             .try_for_each(|(entry, text)| entry.write(&mut layer, text.as_bytes()))
             .and_then(|()| tar_entries::write_end(&mut layer));
         map_unpack_error(result, store, "cudabox's own files")?;
-        // The new layer makes the file listing outdated.
-        self.stack.tree = None;
-        Ok(TaskOutput {
-            layers: vec![layer.finish()?],
-            ..TaskOutput::default()
-        })
+        layer.finish()
     }
 
     /// Returns the mode and owner of each folder, or `None` for one that does not exist. A layer
@@ -279,7 +280,7 @@ impl<'a> TaskRunner<'a, '_> {
     }
 
     /// Returns the script's environment as `NAME=value` lines.
-    fn environment(&self, script: &TaskScript, network: NetworkAccess) -> Vec<String> {
+    pub(super) fn environment(&self, script: &TaskScript, network: NetworkAccess) -> Vec<String> {
         let mut env = vec![
             // Python then validates bytecode by hash, not by an mtime that the layer will not keep.
             format!("SOURCE_DATE_EPOCH={EPOCH}"),
@@ -329,4 +330,8 @@ impl<'a> TaskRunner<'a, '_> {
         self.stack.tree = Some(tree);
         Ok(output)
     }
+}
+
+fn path_in_layer(asset: &Asset) -> &[u8] {
+    asset.path.trim_start_matches('/').as_bytes()
 }

@@ -6,18 +6,23 @@
 //! the layers and steps of one image. A diff id is the hash of an uncompressed layer. A `Blob` is
 //! the hash and size of a file, not its content.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::rc::Rc;
 
 use bollard::models::ImageConfig;
+use serde::{Deserialize, Serialize};
 
 use super::mtimes::MtimeOverrides;
+use super::order::{LayerOrder, blobs};
+use super::preloader::{KnownLayers, Preloader};
 use super::snapshotter::TaskOutput;
-use super::task::{self, Task};
+use super::task::{self, Task, TaskKind};
+use super::temporary_image::TemporaryImage;
 use super::tree::FileTree;
 use super::{config, merge};
 use crate::build::contents::diff_ids;
 use crate::build::loader::ImageLoader;
-use crate::build::{KEY_LABEL, log_lookup, unfinished_tag};
+use crate::build::{BuildRequest, KEY_LABEL, log_lookup};
 use crate::host::Context;
 use crate::host::docker::{Container, DockerImage, ImageId};
 use crate::host::store::run_blocking;
@@ -25,7 +30,7 @@ use crate::model::{Blob, CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result, S
 use crate::plan::ImagePlan;
 
 /// The layer count above which layers are merged. It leaves a few for images built on this one.
-const MAX_LAYERS_BEFORE_MERGING: usize = MAX_LAYERS - 5;
+pub const MAX_LAYERS_BEFORE_MERGING: usize = MAX_LAYERS - 5;
 /// The number of layers that are merged at a time. It is large enough to make room for the next
 /// steps, so that a merged layer is rarely merged again.
 const MERGED_AT_ONCE: usize = 16;
@@ -37,6 +42,16 @@ pub struct TitledLayer {
     pub title: String,
 }
 
+/// A task's record in the cache.
+#[derive(Serialize, Deserialize)]
+struct TaskRecord<Output> {
+    #[serde(flatten)]
+    output: Output,
+    /// The output's layers that may be lowered.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    lowerable: Vec<Blob>,
+}
+
 /// The base's layers, and the layers of the tasks that have finished.
 pub struct LayerStack<'a> {
     context: &'a Context,
@@ -45,16 +60,22 @@ pub struct LayerStack<'a> {
     /// The base image's configuration. The conda task replaces its variables.
     pub image_config: ImageConfig,
     base: Vec<TitledLayer>,
-    /// The tasks' layers with their titles, before any are merged.
-    task_layers: Vec<(Blob, String)>,
+    /// The tasks' layers in the order of the tasks, on which cache keys depend.
+    task_layers: Vec<Blob>,
+    /// The same layers in the order of the image, before any are merged.
+    order: LayerOrder,
+    /// The layers of large packages that may be lowered (see `order.rs`).
+    pub lowerable: HashSet<Blob>,
+    /// The number of unfinished tasks that may lower layers.
+    lowering_tasks_left: usize,
     /// The number of layers below those of the packages in local folders, once those are added.
     local_start: Option<usize>,
     /// The files that `run` steps see with a different mtime from the one in their layer.
     pub mtimes: MtimeOverrides,
-    pub loader: ImageLoader<'a>,
-    /// The image that tasks run in. It is kept if the build fails, so that the next build finds its
-    /// layers in Docker.
-    unfinished: Option<DockerImage>,
+    loader: ImageLoader<'a>,
+    pub preloader: Rc<Preloader<'a>>,
+    /// The image that tasks run in.
+    unfinished: TemporaryImage<'a>,
     /// The listing of the files in these layers, if the last task produced one.
     pub tree: Option<FileTree>,
     /// The containers that tasks have finished with. Docker removes them while it loads the next
@@ -64,11 +85,13 @@ pub struct LayerStack<'a> {
 
 impl<'a> LayerStack<'a> {
     pub async fn new(
-        context: &'a Context,
-        plan: &'a ImagePlan,
+        request: &BuildRequest<'a>,
         base: Option<&DockerImage>,
-        tag: &'a ImageRef,
+        tasks: &[Task],
     ) -> Result<Self> {
+        let BuildRequest {
+            context, plan, tag, ..
+        } = *request;
         let config_without_base = || ImageConfig {
             cmd: Some(vec!["bash".into()]),
             ..ImageConfig::default()
@@ -92,6 +115,7 @@ impl<'a> LayerStack<'a> {
                 "use a base with fewer layers, or flatten this one",
             ));
         }
+        let loader = ImageLoader::new(context, base).await?;
         Ok(Self {
             context,
             plan,
@@ -101,12 +125,12 @@ impl<'a> LayerStack<'a> {
             task_layers: Vec::new(),
             local_start: None,
             mtimes: MtimeOverrides::default(),
-            loader: ImageLoader::new(context, base).await?,
-            unfinished: context
-                .engine()
-                .await?
-                .inspect_image(&unfinished_tag(tag))
-                .await?,
+            order: LayerOrder::default(),
+            lowerable: HashSet::new(),
+            lowering_tasks_left: tasks.iter().filter(|task| task.lowered_count > 0).count(),
+            preloader: Rc::new(Preloader::new(loader.clone())),
+            loader,
+            unfinished: TemporaryImage::for_scripts(request).await?,
             tree: None,
             pending_removals: Vec::new(),
         })
@@ -116,8 +140,12 @@ impl<'a> LayerStack<'a> {
         self.base
             .iter()
             .map(|layer| layer.diff_id)
-            .chain(self.task_layers.iter().map(|(layer, _)| layer.sha256))
+            .chain(self.task_layers.iter().map(|layer| layer.sha256))
             .collect()
+    }
+
+    pub fn lowered_layers(&self) -> Vec<Blob> {
+        blobs(&self.order.lowered)
     }
 
     /// Returns the diff ids below the packages in local folders. Those packages write only into the
@@ -137,10 +165,15 @@ impl<'a> LayerStack<'a> {
         let environment = config::environment(&self.image_config, &[]);
         // `window` is the range of mtimes that a step's files may have.
         let mtimes = (task.window, task.is_run().then(|| self.mtimes.key()));
-        CacheKey::new(
+        let key = CacheKey::new(
             "layers of a task",
             (task.key, self.diff_ids(), environment, folder, mtimes),
-        )
+        );
+        // Which of a task's layers may be lowered is part of its record.
+        if task.lowered_count > 0 || matches!(task.kind, TaskKind::Wheels(..)) {
+            return CacheKey::new("layers of a package task", (key, task.lowered_count));
+        }
+        key
     }
 
     /// Returns the task's output if it is cached. The caller must then pass the output to
@@ -149,34 +182,41 @@ impl<'a> LayerStack<'a> {
         let store = &self.context.store;
         let key = self.key(task);
         let cached = store
-            .get_record::<TaskOutput>(key)
-            .filter(|output| output.layers.iter().all(|layer| store.has(layer)));
+            .get_record::<TaskRecord<TaskOutput>>(key)
+            .filter(|record| record.output.layers.iter().all(|layer| store.has(layer)));
         log_lookup(
             format_args!("the layers of `{}`", task.display_title()),
             key,
             cached.is_some(),
         );
-        if cached.is_some() {
-            self.tree = None;
-        }
-        cached
+        let record = cached?;
+        self.tree = None;
+        self.lowerable.extend(record.lowerable);
+        Some(record.output)
     }
 
     pub fn cache_output(&self, task: &Task, output: &TaskOutput) -> Result<()> {
-        self.context.store.put_record(self.key(task), output)
+        let layers = output.layers.iter().copied();
+        let lowerable = Vec::from_iter(layers.filter(|layer| self.lowerable.contains(layer)));
+        let record = TaskRecord { output, lowerable };
+        self.context.store.put_record(self.key(task), &record)
     }
 
-    /// Adds a task's layers to the top of the stack.
-    pub fn push(&mut self, task: &Task, output: &TaskOutput) {
+    /// Adds a task's layers to the stack.
+    pub async fn push(&mut self, task: &Task, output: &TaskOutput) -> Result<()> {
         if task.is_local() {
             self.local_start = Some(self.diff_ids().len());
         }
-        self.task_layers.extend(
-            output
-                .layers
-                .iter()
-                .map(|layer| (*layer, task.title.clone())),
-        );
+        if matches!(task.kind, TaskKind::Bootstrap(_)) {
+            // These layers are the base, and nothing may go below them.
+            self.lowerable.extend(&output.layers);
+        }
+        self.order = self.order_with(&output.layers, &task.title).await?;
+        self.lowerable.clear();
+        self.task_layers.extend(&output.layers);
+        if task.lowered_count > 0 {
+            self.lowering_tasks_left -= 1;
+        }
         if output.environment.is_some() {
             self.image_config.env = output.environment.clone();
         }
@@ -184,20 +224,54 @@ impl<'a> LayerStack<'a> {
         if let Some((origin, window)) = task.origin.as_ref().zip(task.window) {
             self.mtimes.apply(&output.mtime_changes, origin, window);
         }
+        Ok(())
     }
 
-    /// Returns the stack's layers with `extra_layers` on top.
+    async fn order_with(&self, layers: &[Blob], title: &str) -> Result<LayerOrder> {
+        let mut order = self.order.clone();
+        for layer in layers {
+            let may_lower = self.lowerable.contains(layer);
+            let titled = (*layer, title.to_owned());
+            order.add(&self.context.store, titled, may_lower).await?;
+        }
+        Ok(order)
+    }
+
+    /// Lets Docker load the stack in the background, with `extra_layers` added. Returns their order.
+    pub async fn preload(&self, extra_layers: &[Blob]) -> Result<LayerOrder> {
+        let order = self.order_with(extra_layers, "").await?;
+        // A base that is being bootstrapped starts from a layer that the image will not have.
+        if !self.base.is_empty() || !self.task_layers.is_empty() {
+            self.preloader.update(KnownLayers {
+                base: self.base.iter().map(|layer| layer.diff_id).collect(),
+                lowered: blobs(&order.lowered),
+                others: blobs(&order.others),
+                expects_more_lowered: self.lowering_tasks_left > 0,
+            });
+        }
+        Ok(order)
+    }
+
+    /// Returns the layers of an image of the stack with `extra_layers` added, once the preloader has
+    /// loaded all that it will of them.
+    async fn preloaded_layers(&self, extra_layers: &[Blob]) -> Result<Vec<TitledLayer>> {
+        let order = self.preload(extra_layers).await?;
+        let layers = self.titled_layers(order).await?;
+        self.preloader.wait_for(&ids_of(&layers)).await;
+        Ok(layers)
+    }
+
+    /// Returns the base's layers and those in `order`.
     ///
     /// Whenever there are too many, the [`MERGED_AT_ONCE`] neighbouring layers with the smallest
     /// total size are merged. The merged layer keeps the title of the topmost of them.
-    async fn titled_layers(&self, extra_layers: &[Blob]) -> Result<Vec<TitledLayer>> {
+    async fn titled_layers(&self, order: LayerOrder) -> Result<Vec<TitledLayer>> {
         let capacity = MAX_LAYERS_BEFORE_MERGING
             .saturating_sub(self.base.len())
             .max(1);
-        let untitled = extra_layers.iter().map(|layer| (*layer, String::new()));
 
         let mut layers = Vec::new();
-        for layer in self.task_layers.iter().cloned().chain(untitled) {
+        for layer in order.lowered.into_iter().chain(order.others) {
             layers.push(layer);
             if layers.len() > capacity {
                 let count = MERGED_AT_ONCE.min(layers.len());
@@ -227,33 +301,16 @@ impl<'a> LayerStack<'a> {
         Ok(self.base.iter().cloned().chain(layers).collect())
     }
 
-    /// Loads the stack's layers into Docker as the unfinished image, with `extra_layers` on top.
+    /// Loads the stack's layers into Docker as the unfinished image, with `extra_layers` added.
     /// Returns the image's id.
     pub async fn load_unfinished(&mut self, extra_layers: &[Blob]) -> Result<ImageId> {
-        let titled_layers = self.titled_layers(extra_layers).await?;
-        let layers: Vec<_> = titled_layers.iter().map(|layer| layer.diff_id).collect();
-        let tag = unfinished_tag(self.tag);
-        // The label holds the tag, so that no other build has an image with the same id.
-        let labels = HashMap::from([(KEY_LABEL.to_owned(), tag.to_string())]);
-        let has_these_layers =
-            |image: &&DockerImage| diff_ids(image) == layers && image.labels == labels;
-        if let Some(image) = self.unfinished.as_ref().filter(has_these_layers) {
-            return Ok(image.id.clone());
-        }
-        let image_config = ImageConfig {
-            labels: Some(labels),
-            working_dir: self.image_config.working_dir.clone(),
-            ..ImageConfig::default()
-        };
-        let image = self.load(&image_config, &titled_layers, &tag).await?;
-        if let Some(earlier) = self.unfinished.replace(image.clone()) {
-            self.context
-                .engine()
-                .await?
-                .remove_untagged(&earlier.id)
-                .await;
-        }
-        Ok(image.id)
+        let layers = ids_of(&self.preloaded_layers(extra_layers).await?);
+        let working_dir = self.image_config.working_dir.clone();
+        let loaded = self.unfinished.load(&mut self.loader, &layers, working_dir);
+        let image = loaded.await;
+        self.pending_removals.clear();
+        self.unfinished.remove_replaced().await;
+        image
     }
 
     /// Loads the final image into Docker, labelled with `key`.
@@ -272,33 +329,18 @@ impl<'a> LayerStack<'a> {
             .chain([(KEY_LABEL.to_owned(), key.to_string())]);
         image_config.labels.get_or_insert_default().extend(labels);
         let _spinner = self.context.terminal.spinner("loading into Docker");
-        let titled_layers = self.titled_layers(&[]).await?;
-        let image = self.load(&image_config, &titled_layers, self.tag).await?;
-        if self.unfinished.is_some() {
-            self.context
-                .engine()
-                .await?
-                .untag(&unfinished_tag(self.tag))
-                .await;
-        }
+        let layers = self.preloaded_layers(&[]).await?;
+        let config = config::json(&image_config, self.plan.arch, self.plan.created, &layers);
+        let image = self
+            .loader
+            .load(&config, &ids_of(&layers), self.tag)
+            .await?;
+        self.pending_removals.clear();
+        self.unfinished.remove().await;
         Ok(image)
     }
+}
 
-    async fn load(
-        &mut self,
-        image_config: &ImageConfig,
-        titled_layers: &[TitledLayer],
-        tag: &ImageRef,
-    ) -> Result<DockerImage> {
-        let config = config::json(
-            image_config,
-            self.plan.arch,
-            self.plan.created,
-            titled_layers,
-        );
-        let layers: Vec<_> = titled_layers.iter().map(|layer| layer.diff_id).collect();
-        let loaded = self.loader.load(&config, &layers, tag).await;
-        self.pending_removals.clear();
-        loaded
-    }
+fn ids_of(layers: &[TitledLayer]) -> Vec<Sha256> {
+    layers.iter().map(|layer| layer.diff_id).collect()
 }

@@ -11,6 +11,7 @@ use std::cmp::Reverse;
 
 use super::conda::CondaLayers;
 use super::deb::{DebInput, SplitOptions};
+use super::order::LoweringRule;
 use super::time_window::{FileOrigin, HostFile, TimeWindow};
 use super::unpack::UnpackInput;
 use super::wheel::WheelGroup;
@@ -48,6 +49,9 @@ pub struct Task {
     pub origin: Option<FileOrigin>,
     /// The mtimes that a step's files may have. It is assigned once the base has been inspected.
     pub window: Option<TimeWindow>,
+    /// How many of the task's first packages, or groups of wheels, may have their layers lowered
+    /// below those of earlier scripts (see `order.rs`).
+    pub lowered_count: usize,
 }
 
 /// What a task does.
@@ -90,6 +94,7 @@ pub struct TaskSpec {
     title: String,
     kind: TaskKind,
     script: TaskScript,
+    lowered_count: usize,
 }
 
 impl Task {
@@ -99,6 +104,7 @@ impl Task {
             title,
             kind,
             mut script,
+            lowered_count,
         }: TaskSpec,
     ) -> Result<Self> {
         let instructions = (
@@ -132,6 +138,7 @@ impl Task {
             script,
             origin,
             window: None,
+            lowered_count,
         })
     }
 
@@ -221,12 +228,17 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
                 inputs: bootstrap::inputs(&base.debs),
                 ..TaskScript::default()
             },
+            lowered_count: 0,
         });
     }
 
     let mut earlier_variables = EnvAssignments::new();
+    let mut lowering = LoweringRule::new(min_large_size);
     for layer in cached::layers(plan, outputs) {
-        specs.extend(layer_spec(plan, &layer, &earlier_variables, min_large_size));
+        if let Some(mut spec) = layer_spec(plan, &layer, &earlier_variables, min_large_size) {
+            spec.lowered_count = lowering.lowered_count(&layer, &spec.kind);
+            specs.push(spec);
+        }
         earlier_variables.extend(layer.spec.env);
         if layer.conda.is_some() {
             earlier_variables.clear();
@@ -237,6 +249,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
         title: title.to_owned(),
         kind: TaskKind::Files(assets),
         script: TaskScript::default(),
+        lowered_count: 0,
     };
     if let Some(base) = &plan.bootstrap {
         specs.push(files("apt's sources", vec![base.sources_list.clone()]));
@@ -247,6 +260,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
             title,
             kind,
             script,
+            lowered_count: 0,
         });
     }
     for layer in outputs.layers_after_steps() {
@@ -289,6 +303,7 @@ fn layer_spec(
         title: layer.spec.title.clone(),
         kind,
         script,
+        lowered_count: 0,
     })
 }
 

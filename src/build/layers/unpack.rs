@@ -8,9 +8,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
 use std::num::NonZero;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use futures::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
@@ -20,7 +19,7 @@ use super::deb::DebInput;
 use super::wheel::WheelGroup;
 use crate::build::log_lookup;
 use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, run_blocking};
-use crate::model::{Blob, CacheKey, Cause, Error, IoContext, LogError, Result, Sha256};
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result};
 
 /// The limit on parallel unpacking, which bounds memory use. A package may need 64 MB for xz's
 /// dictionary, though few need more than 8 MB.
@@ -59,13 +58,16 @@ pub struct PackageLayer {
     pub files: Vec<String>,
 }
 
-/// The unpacking jobs of one build.
+pub type UnpackJob = BackgroundTask<Arc<UnpackOutput>>;
+
+/// The unpacking jobs of one build. Clones share them.
+#[derive(Clone)]
 pub struct Unpacker {
     store: Store,
     pub downloads_in_progress: PendingDownloads,
     /// One permit for each job that may run at a time.
     permits: Arc<Semaphore>,
-    jobs: HashMap<CacheKey, BackgroundTask<Arc<UnpackOutput>>>,
+    jobs: Arc<Mutex<HashMap<CacheKey, UnpackJob>>>,
 }
 
 impl Unpacker {
@@ -75,22 +77,12 @@ impl Unpacker {
             store,
             downloads_in_progress,
             permits: Arc::new(Semaphore::new(cores.min(MAX_PARALLEL_UNPACKS))),
-            jobs: HashMap::new(),
+            jobs: Arc::default(),
         }
     }
 
-    /// Starts unpacking all the inputs, and yields their layers in order. A failed job is skipped
-    /// here, and reported by the task that needs it.
-    pub fn start_all(&mut self, inputs: Vec<UnpackInput>) -> impl Stream<Item = Sha256> + use<> {
-        let jobs: Vec<_> = inputs.into_iter().map(|input| self.start(input)).collect();
-        stream::iter(jobs).filter_map(|job| async {
-            let output = job.await.ok_or_log("unpack a package ahead of its task")?;
-            Some(output.payload.as_ref()?.layer.sha256)
-        })
-    }
-
     /// Returns the job that unpacks `input`, and starts it if it is new.
-    pub fn start(&mut self, input: UnpackInput) -> BackgroundTask<Arc<UnpackOutput>> {
+    pub fn start(&self, input: UnpackInput) -> UnpackJob {
         let key = CacheKey::new("unpacked packages", (LAYER_FORMAT_VERSION, &input));
         let store = self.store.clone();
         let downloads_in_progress = self.downloads_in_progress.clone();
@@ -131,6 +123,8 @@ impl Unpacker {
             .await
         };
         self.jobs
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
             .entry(key)
             .or_insert_with(|| store::spawn_background(work))
             .clone()

@@ -101,12 +101,15 @@ impl WheelGroup {
     pub fn libraries(&self, store: &Store) -> Result<Vec<(String, Blob)>> {
         let mut libraries = Vec::new();
         for wheel in &self.wheels {
-            let file = store.open(&wheel.blob, wheel.file.as_str())?;
-            // `install` reports a malformed wheel. The hashes need no verification, because they
-            // only ever select a file that is already in the image.
-            let record = Zip::new(file)
-                .map_err(io::Error::from)
+            // The wheel is not hashed, because it may be gigabytes and the RECORD has a checksum.
+            // Its hashes only ever select a file that is already in the image.
+            let record = File::open(store.path(&wheel.blob.sha256))
+                .and_then(|file| Ok(Zip::new(BufReader::new(file))?))
                 .and_then(|mut zip| read_record(&mut zip));
+            if record.is_err() {
+                // This reports a damaged file, and `install` reports a malformed wheel.
+                store.open(&wheel.blob, wheel.file.as_str())?;
+            }
             for (path, hash_and_size) in record
                 .ok_or_log("read a wheel's RECORD")
                 .unwrap_or_default()
@@ -277,7 +280,7 @@ impl WheelGroup {
 }
 
 /// Writes the parent folders of `path` that are not in `folders` yet, and adds them to it.
-fn write_new_ancestors(
+pub fn write_new_ancestors(
     path: &str,
     folders: &mut BTreeMap<String, u32>,
     layer: &mut dyn Write,

@@ -82,7 +82,7 @@ impl CondaLayers {
     }
 
     /// Links the packages, and links again the layers that clash with others.
-    async fn link(&self, unpacker: &mut Unpacker) -> Result<LinkedEnvironment> {
+    async fn link(&self, unpacker: &Unpacker) -> Result<LinkedEnvironment> {
         let jobs = self.unpack_inputs().into_iter();
         let outputs = try_join_all(jobs.map(|input| unpacker.start(input))).await?;
         let mut by_name = BTreeMap::new();
@@ -183,9 +183,9 @@ pub async fn link_inputs(
         return Ok(());
     };
     inputs.retain(|input| folder_of(input).is_none());
-    let mut unpacker = Unpacker::new(store.clone(), Default::default());
+    let unpacker = Unpacker::new(store.clone(), Default::default());
     let layers = CondaLayers::new(environment, super::task::LARGE_PACKAGE_BYTES);
-    let linked = layers.link(&mut unpacker).await?;
+    let linked = layers.link(&unpacker).await?;
     for (position, layer) in linked.layers().enumerate() {
         inputs.push(ContextInput {
             path: format!("{folder}{LAYERS_INPUT}/{position:04}.tar"),

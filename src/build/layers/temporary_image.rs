@@ -1,0 +1,109 @@
+//! Keeps some of a build's layers in Docker, as an image under a tag of cudabox's own.
+//!
+//! A plan lists the layers and steps of one image. A diff id is the hash of an uncompressed layer.
+
+use std::collections::HashMap;
+
+use bollard::models::ImageConfig;
+
+use super::config;
+use super::stack::TitledLayer;
+use crate::build::contents::diff_ids;
+use crate::build::loader::ImageLoader;
+use crate::build::{BuildRequest, KEY_LABEL, unfinished_tag};
+use crate::host::docker::{DockerImage, Engine, ImageId};
+use crate::model::{ImageRef, Result, Sha256};
+use crate::plan::ImagePlan;
+
+/// An image that each load replaces.
+pub struct TemporaryImage<'a> {
+    engine: &'a Engine,
+    plan: &'a ImagePlan,
+    tag: ImageRef,
+    /// The label by which the next build finds what a killed build has left behind.
+    labels: HashMap<String, String>,
+    current: Option<DockerImage>,
+    replaced: Vec<ImageId>,
+}
+
+impl<'a> TemporaryImage<'a> {
+    /// Returns the image that scripts run in. It is kept if the build fails, so that the next build
+    /// finds its layers in Docker.
+    pub async fn for_scripts(request: &BuildRequest<'a>) -> Result<Self> {
+        Self::find(request, unfinished_tag(request.tag)).await
+    }
+
+    /// Returns the image whose layers are loaded in the background.
+    pub async fn for_preloading(request: &BuildRequest<'a>) -> Result<Self> {
+        let name = ImageRef::new_unchecked(format!("{}-preloaded", request.tag));
+        let mut image = Self::find(request, unfinished_tag(&name)).await?;
+        // The two images must not share an id when they have the same layers.
+        image
+            .labels
+            .insert("cudabox.preloaded".into(), "true".into());
+        Ok(image)
+    }
+
+    async fn find(request: &BuildRequest<'a>, tag: ImageRef) -> Result<Self> {
+        let engine = request.context.engine().await?;
+        // The label holds a tag, so that no other build has an image with the same id.
+        let label = (KEY_LABEL.into(), unfinished_tag(request.tag).to_string());
+        Ok(Self {
+            engine,
+            plan: request.plan,
+            labels: HashMap::from([label]),
+            current: engine.inspect_image(&tag).await?,
+            replaced: Vec::new(),
+            tag,
+        })
+    }
+
+    /// Makes the image consist of these layers, and returns its id.
+    pub async fn load(
+        &mut self,
+        loader: &mut ImageLoader<'_>,
+        layers: &[Sha256],
+        working_dir: Option<String>,
+    ) -> Result<ImageId> {
+        let is_same =
+            |image: &&DockerImage| diff_ids(image) == layers && image.labels == self.labels;
+        if let Some(image) = self.current.as_ref().filter(is_same) {
+            return Ok(image.id.clone());
+        }
+        let image_config = ImageConfig {
+            labels: Some(self.labels.clone()),
+            working_dir,
+            ..ImageConfig::default()
+        };
+        let untitled = layers.iter().map(|diff_id| TitledLayer {
+            diff_id: *diff_id,
+            title: String::new(),
+        });
+        let config = config::json(
+            &image_config,
+            self.plan.arch,
+            self.plan.created,
+            &Vec::from_iter(untitled),
+        );
+        let image = loader.load(&config, layers, &self.tag).await?;
+        let id = image.id.clone();
+        let earlier = self.current.replace(image);
+        self.replaced.extend(earlier.map(|image| image.id));
+        self.replaced.retain(|replaced| *replaced != id);
+        Ok(id)
+    }
+
+    /// Removes the images that had the tag before.
+    pub async fn remove_replaced(&mut self) {
+        for id in self.replaced.drain(..) {
+            self.engine.remove_untagged(&id).await;
+        }
+    }
+
+    pub async fn remove(&mut self) {
+        self.remove_replaced().await;
+        if self.current.take().is_some() {
+            self.engine.untag(&self.tag).await;
+        }
+    }
+}
