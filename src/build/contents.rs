@@ -5,6 +5,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
+use bollard::models::ImageConfig;
 use serde::Deserialize;
 
 use super::loader::ImageLoader;
@@ -59,7 +60,7 @@ pub(super) async fn unverified_contents(
             .collect::<Option<Vec<_>>>()
     };
     let key = config_key(&image.id);
-    let cached_config = context.store.get_record::<String>(key);
+    let cached_config = cached_config(&context.store, &image.id);
     let cached = cached_config.clone().zip(cached_layers());
     log_lookup(
         format_args!("the contents of {}", image.id),
@@ -85,7 +86,12 @@ pub(super) async fn unverified_contents(
         saved_config.or(cached_config.map(Into::into)),
         cached_layers(),
     ) {
-        (Some(config), Some(layers)) => Ok(ImageContents { config, layers }),
+        (Some(config), Some(layers)) => {
+            let text = String::from_utf8_lossy(&config);
+            let key = saved_config_key(&image.id);
+            context.store.put_record(key, &text)?;
+            Ok(ImageContents { config, layers })
+        }
         _ => Err(Error::external(
             Cause::Docker,
             format!(
@@ -95,6 +101,31 @@ pub(super) async fn unverified_contents(
             "pull or build it again",
         )),
     }
+}
+
+/// Returns `image` with all of its configuration, so that an image built on it inherits the same
+/// on every engine. Podman reports a health check and a shell only when it saves the image.
+pub(super) async fn with_whole_config(
+    context: &Context,
+    mut image: DockerImage,
+) -> Result<DockerImage> {
+    #[derive(Deserialize)]
+    struct ConfigFile {
+        config: Option<ImageConfig>,
+    }
+    if !context.engine().await?.is_podman().await? {
+        return Ok(image);
+    }
+    let json = match cached_config(&context.store, &image.id) {
+        Some(text) => text.into_bytes(),
+        None => unverified_contents(context, &image).await?.config,
+    };
+    let file: ConfigFile = serde_json::from_slice(&json).map_err(|error| {
+        let message = format!("the configuration of {} is not valid: {error}", image.id);
+        Error::external(Cause::Docker, message, "pull or build it again")
+    })?;
+    image.config = file.config.unwrap_or_default();
+    Ok(image)
 }
 
 /// Loads an image from the cache into Docker under `tag`.
@@ -121,6 +152,16 @@ pub(super) fn diff_ids(image: &DockerImage) -> Vec<Sha256> {
 /// Returns the key under which the configuration of an image that cudabox loaded is cached.
 pub(super) fn config_key(image: &ImageId) -> CacheKey {
     CacheKey::of_text(format!("config of {image}"))
+}
+
+/// Returns the key under which the configuration of any other image is cached, once it is saved.
+fn saved_config_key(image: &ImageId) -> CacheKey {
+    CacheKey::of_text(format!("saved config of {image}"))
+}
+
+fn cached_config(store: &Store, image: &ImageId) -> Option<String> {
+    let loaded = store.get_record(config_key(image));
+    loaded.or_else(|| store.get_record(saved_config_key(image)))
 }
 
 /// Reads the output of `docker save`. Caches the layers in `layer_ids`, and returns the

@@ -20,7 +20,7 @@ use crate::host::docker::{self, DockerImage, NetworkAccess};
 use crate::host::machine;
 use crate::host::store::{Download, run_blocking};
 use crate::model::certificates::{TRUST_SCRIPT, TRUST_SCRIPT_INPUT};
-use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
+use crate::model::{CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result};
 use crate::plan::dockerfile::{self, RenderedDockerfile, cached, syntax};
 use crate::plan::layers::{ACTIVATION_FILE, Activation};
 use crate::plan::lock::Deb;
@@ -34,6 +34,13 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
         tag,
         ..
     } = *request;
+    if context.engine().await?.is_podman().await? {
+        return Err(Error::refused(
+            Cause::Docker,
+            "`--builder dockerfile` needs BuildKit, which Podman does not have",
+            "drop `--builder`, or run `cudabox render` and build its Dockerfile with `podman build`",
+        ));
+    }
     let packages_started = Instant::now();
 
     let base_key = base_key(request).await?;

@@ -140,6 +140,7 @@ impl<'a> ImageLoader<'a> {
             layers: layers.to_vec(),
             skipped,
             tag: tag.clone(),
+            is_for_podman: self.context.engine().await?.is_podman().await?,
         };
         // An early load may fail because a proxy closed its idle connection, so it is retried.
         let is_loaded = match self.pending_load.take() {
@@ -246,6 +247,14 @@ fn write_archive(
                 for layer in &archive.layers[archive.skipped..] {
                     send_if_new(tar, layer)?;
                 }
+                if archive.is_for_podman {
+                    // Podman wants a file for every layer, but reads none that it already has.
+                    for layer in &archive.layers[..archive.skipped] {
+                        if sent.insert(*layer) {
+                            inputs::append_text(tar, &blob_path(layer), "", false)?;
+                        }
+                    }
+                }
                 return archive.write_metadata(tar, store);
             }
         }
@@ -266,6 +275,9 @@ struct ImageArchive {
     /// The number of lowest layers that Docker already has.
     skipped: usize,
     tag: ImageRef,
+    /// Podman gets only Docker's layout. It would prefer the other, and then ignore the image's
+    /// health check.
+    is_for_podman: bool,
 }
 
 impl ImageArchive {
@@ -289,7 +301,9 @@ impl ImageArchive {
             .layers
             .iter()
             .map(|id| Some(oci_descriptor("layer.v1.tar", store.find(*id)?)));
-        if let Some(layers) = layers.collect::<Option<Vec<_>>>() {
+        if !self.is_for_podman
+            && let Some(layers) = layers.collect::<Option<Vec<_>>>()
+        {
             let manifest = json!({
                 "schemaVersion": 2,
                 "mediaType": format!("{OCI_MEDIA_TYPE}.manifest.v1+json"),

@@ -24,6 +24,11 @@ struct MockDaemon {
 
 impl MockDaemon {
     fn new(api: &'static str, refusal: &'static str) -> Self {
+        Self::answering(json!({"ApiVersion": api}), refusal)
+    }
+
+    /// Starts a daemon whose answer to `/version` and `/info` is `description`.
+    fn answering(description: Value, refusal: &'static str) -> Self {
         let created = Arc::new(Mutex::new(Vec::new()));
         let record = created.clone();
         let answer = async move |uri: Uri, body: String| match uri.path() {
@@ -37,8 +42,8 @@ impl MockDaemon {
                     Json(json!({"message": refusal})),
                 )
             }
-            path if path.ends_with("/version") => {
-                (StatusCode::OK, Json(json!({"ApiVersion": api})))
+            path if path.ends_with("/version") || path.ends_with("/info") => {
+                (StatusCode::OK, Json(description.clone()))
             }
             path if path.contains("/images/") => {
                 (StatusCode::OK, Json(json!({"Id": "sha256:1234"})))
@@ -149,6 +154,52 @@ fn the_runtime_comes_first_then_cdi_then_no_gpu() {
         daemon.requests(),
         [json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0", "nvidia.com/gpu=1"]})]
     );
+}
+
+#[test]
+fn nvidias_runtime_is_named_when_its_hook_refuses_as_on_a_jetson() {
+    let refusal = "invoking the NVIDIA Container Runtime Hook directly is not supported";
+    let description = json!({"ApiVersion": "1.45", "Runtimes": {"nvidia": {}, "runc": {}}});
+    let daemon = MockDaemon::answering(description, refusal);
+    daemon.cudabox(&["run", "image", "--gpu-via", "runtime", "--gpus", "2"]);
+    let [with_hook, with_runtime] = &daemon.take("")[..] else {
+        panic!("two attempts")
+    };
+    assert_eq!(with_hook["HostConfig"]["Runtime"], Value::Null);
+    assert_eq!(with_runtime["HostConfig"]["Runtime"], "nvidia");
+    assert_eq!(with_runtime["HostConfig"]["DeviceRequests"], Value::Null);
+    // Docker does not set the variable when it serves `--gpus` through CDI.
+    for attempt in [with_hook, with_runtime] {
+        assert_eq!(attempt["Env"], json!(["NVIDIA_VISIBLE_DEVICES=0,1"]));
+    }
+}
+
+#[test]
+fn podman_is_asked_by_variable_and_from_5_4_through_cdi() {
+    for (version, has_cdi) in [("4.9.4-rhel", false), ("5.3.1", false), ("5.4.0", true)] {
+        let components = json!([{"Name": "Podman Engine", "Version": version}]);
+        let description = json!({"ApiVersion": "1.41", "Components": components});
+        let daemon = MockDaemon::answering(description, "refused");
+        let output = daemon.cudabox(&["run", "image", "--gpus", "device=1"]);
+        let says_too_old = text(&output.stderr).contains("needs the API of Podman 5.4");
+        assert_eq!(says_too_old, !has_cdi, "{}", text(&output.stderr));
+
+        let attempts = daemon.take("");
+        assert_eq!(attempts.len(), 1 + usize::from(has_cdi));
+        assert_eq!(attempts[0]["Env"], json!(["NVIDIA_VISIBLE_DEVICES=1"]));
+        assert_eq!(attempts[0]["HostConfig"]["DeviceRequests"], Value::Null);
+        if let Some(cdi) = attempts.get(1) {
+            let request = &cdi["HostConfig"]["DeviceRequests"][0];
+            assert_eq!(request["DeviceIDs"], json!(["nvidia.com/gpu=1"]));
+            assert_eq!(cdi["Env"], json!(["NVIDIA_VISIBLE_DEVICES=void"]));
+        }
+        for attempt in attempts {
+            assert_eq!(
+                attempt["HostConfig"]["SecurityOpt"],
+                json!(["label=disable"])
+            );
+        }
+    }
 }
 
 #[test]

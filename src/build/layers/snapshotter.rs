@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::mtimes::{BYTECODE_HEADER_BYTES, LayerMtimes, MtimeChanges, MtimeOverrides};
 use super::task::TaskScript;
 use super::time_window::{FileOrigin, TimeWindow};
-use super::tree::{FileTree, TreeChanges};
+use super::tree::{FileTree, TreeChanges, mount_point_access};
 use crate::build::inputs::{self, CopyTimes};
 use crate::formats::tar_entries::{self, EPOCH, TarEntry, TarPath};
 use crate::host::Context;
@@ -261,6 +261,11 @@ fn archive_to_layer(
                 .copied()
                 .unwrap_or(default_mtime),
         );
+        if let Some(access) = mount_point_access(&entry.path) {
+            entry.header.set_mode(access.mode);
+            entry.header.set_uid(access.owner.into());
+            entry.header.set_gid(access.group.into());
+        }
         let mut bytecode_header = Vec::new();
         if let Some(source_mtime) = mtimes.bytecode_sources.get(&entry.path) {
             data.take(BYTECODE_HEADER_BYTES)

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::formats::tar_entries::{self, TarPath};
 use crate::model::shell::shell;
 
-/// The paths that Docker adds to every container, or while it copies files into one.
+/// The paths that an engine adds to every container, or while it copies files into one.
 const IGNORED_PATHS: [&str; 8] = [
     "/.dockerenv",
     "/run/.containerenv",
@@ -23,8 +23,20 @@ const IGNORED_PATHS: [&str; 8] = [
     "/etc/resolv.conf",
 ];
 /// The mount points whose contents are not listed. `find` fails on a folder that vanishes, as those
-/// in `/proc` do.
-const MOUNTS: [&str; 3] = ["/dev", "/proc", "/sys"];
+/// in `/proc` do. Each has the mode that layers give it.
+const MOUNTS: [(&str, u32); 3] = [("/dev", 0o755), ("/proc", 0o555), ("/sys", 0o555)];
+
+/// Returns the mode and owner of one of the kernel's mount points, or `None` for any other path.
+/// A container shows those of the mounted file system, which a rootless engine's root does not own.
+pub fn mount_point_access(path: &[u8]) -> Option<FileAccess> {
+    let mut mounts = MOUNTS.iter();
+    let (_, mode) = mounts.find(|(point, _)| &point.as_bytes()[1..] == path)?;
+    Some(FileAccess {
+        mode: *mode,
+        owner: 0,
+        group: 0,
+    })
+}
 
 /// A file's permission bits and numeric owner. It is stored in the cache as JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -88,11 +100,12 @@ impl FileTree {
             let tests: Vec<_> = paths.iter().map(|path| format!("-path '{path}'")).collect();
             tests.join(" -o ")
         };
-        let mounts = [&MOUNTS, volume.as_slice()].concat();
+        let mounts = [&MOUNTS.map(|(point, _)| point), volume.as_slice()].concat();
         shell!(
             "snapshot.sh",
             list_files,
             ignored = any_of(&IGNORED_PATHS),
+            volume = volume.unwrap_or("/"),
             mounts = any_of(&mounts)
         )
         .text()
@@ -106,11 +119,13 @@ impl FileTree {
         while let (Some(metadata), Some(link), Some(path)) =
             (fields.next(), fields.next(), fields.next())
         {
-            let node = TreeNode::read(&metadata?, &link?)
+            let path = path?;
+            let mut node = TreeNode::read(&metadata?, &link?)
                 .ok_or_else(|| io::Error::other("the output of `find` has an unexpected format"))?;
+            node.access = mount_point_access(&path).unwrap_or(node.access);
             // `s` is `find`'s letter for a socket, which a tar cannot hold.
             if !matches!(node.kind, TreeNodeKind::Other(b's', _)) {
-                tree.insert(path?, node);
+                tree.insert(path, node);
             }
         }
         Ok(Self(tree))

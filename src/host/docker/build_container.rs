@@ -18,7 +18,12 @@ use crate::host::machine;
 use crate::host::store::run_blocking;
 use crate::model::certificates::TRUST_SCRIPT;
 use crate::model::shell::shell;
-use crate::model::{Cause, Error, LogError, OutputTail, Result};
+use crate::model::{Cause, Error, ImageRef, LogError, OutputTail, Result};
+
+/// The capabilities that Docker gives a container, and that Podman may not. `su` needs the first.
+const DOCKER_ONLY_CAPABILITIES: [&str; 4] = ["AUDIT_WRITE", "MKNOD", "NET_RAW", "SYS_CHROOT"];
+/// The variables that Podman sets in a container, and that Docker does not.
+const PODMAN_VARIABLES: [&str; 2] = ["container", "TERM"];
 
 /// A running container in which a layer is built.
 pub struct BuildContainer<'a> {
@@ -57,15 +62,26 @@ impl Engine {
         network: NetworkAccess,
     ) -> Result<BuildContainer<'_>> {
         let network_mode = self.network_mode(network).await;
-        let host = HostConfig {
+        let mut host = HostConfig {
             network_mode: Some(network_mode.into()),
             shm_size: Some(SHARED_MEMORY_BYTES),
             ..Default::default()
         };
+        let mut user = Some("0:0".into());
+        if self.is_podman().await? {
+            host.cap_add = Some(DOCKER_ONLY_CAPABILITIES.map(String::from).into());
+            // Podman adds a user that it is asked for to `/etc/passwd` and `/etc/group`, which a
+            // base that is being bootstrapped must create itself. Root is the default anyway.
+            let name = ImageRef::new_unchecked(image.to_string());
+            let image_user = self.require_image(&name).await?.config.user;
+            if image_user.is_none_or(|name| name.is_empty()) {
+                user = None;
+            }
+        }
         let body = ContainerCreateBody {
             // Some packages write the hostname into their files, so the container gets a fixed one.
             hostname: (network_mode != "host").then(|| "localhost".into()),
-            user: Some("0:0".into()),
+            user,
             // `void` turns NVIDIA's runtime off. If that runtime is Docker's default, it would
             // otherwise add the driver's files to the layer.
             env: Some(vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
@@ -131,7 +147,18 @@ impl<'a> BuildContainer<'a> {
     ) -> Result<i64> {
         const MAX_LINE_BYTES: usize = 1 << 20;
         let shell_flags = if exec_options.is_strict { "-ec" } else { "-c" };
-        let wrapper = shell!("commands.sh", run_build_script, trust_script = TRUST_SCRIPT).text();
+        let is_unset = |name: &&str| {
+            let mut lines = exec_options.env.iter();
+            !lines.any(|line| line.split('=').next() == Some(name))
+        };
+        let unset = Vec::from_iter(PODMAN_VARIABLES.into_iter().filter(is_unset)).join(" ");
+        let wrapper = shell!(
+            "commands.sh",
+            run_build_script,
+            unset = unset,
+            trust_script = TRUST_SCRIPT
+        )
+        .text();
         let command = ["/bin/sh", "-c", &wrapper, script, shell_flags];
         let (exec_id, _stdin, mut output) = self
             .sandbox

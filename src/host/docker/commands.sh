@@ -17,9 +17,9 @@ kill_process_group() {
 }
 
 # Tests that a GPU is really there, because Podman and others accept requests that they do not
-# honour. On WSL the device is /dev/dxg.
+# honour. On WSL the device is /dev/dxg, and a Jetson may have only one of the last two.
 has_gpu_device() {
-    [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]
+    [ -e /dev/nvidiactl ] || [ -e /dev/dxg ] || [ -e /dev/nvgpu/igpu0 ] || [ -e /dev/nvhost-gpu ]
 }
 
 # Adds the mounted driver to the dynamic loader's cache.
@@ -32,9 +32,10 @@ save_trust_script() {
     cat > @trust_script@
 }
 
-# Runs the script in $0 with the shell options in $1. Some daemons pass on their own umask.
+# Runs the script in $0 with the shell options in $1. Some engines pass on their own umask and
+# variables.
 run_build_script() {
-    umask 022; [ ! -f @trust_script@ ] || . @trust_script@; exec /bin/sh "$1" -- "$0" 2>&1
+    umask 022; unset @unset@; [ ! -f @trust_script@ ] || . @trust_script@; exec /bin/sh "$1" -- "$0" 2>&1
 }
 
 # Starts bash, or else sh, with the umask and the certificates of a build step.

@@ -61,6 +61,7 @@ pub struct Container<'a> {
 }
 
 /// How Docker knows a new container, and how long the container lives.
+#[derive(Clone, Copy)]
 pub(super) struct ContainerIdentity<'a> {
     pub name: Option<&'a str>,
     /// Whether it outlives this process. Docker then keeps it and its log until the user removes it.
@@ -101,6 +102,11 @@ impl<'a> Container<'a> {
     ) -> Result<Self> {
         // Podman forgets the exit status when it removes a container, and then reports 0.
         let is_auto_removed = !identity.is_podman && !identity.is_detached;
+        if identity.is_podman {
+            // Podman can be configured to map ids in other ways, such as `keep-id`. Root would then
+            // not be the user of a rootless Podman, and other users not themselves.
+            body.host_config.get_or_insert_default().userns_mode = Some("host".into());
+        }
         // A detached container has no owner, so it is never removed as an orphan.
         if !identity.is_detached {
             body.open_stdin = Some(true);
@@ -143,6 +149,7 @@ impl<'a> Container<'a> {
         let removal = RemovalGuard {
             docker: engine.docker.clone(),
             creation,
+            is_podman: identity.is_podman,
             is_cancelled: false,
         };
         let created = receiver.await.expect("the task answers before it ends");
@@ -366,7 +373,15 @@ fn first_file_content(tar: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Removes a container and waits until it is gone.
-pub(super) async fn remove(docker: &Docker, id: &str) {
+pub(super) async fn remove(docker: &Docker, id: &str, is_podman: bool) {
+    if is_podman {
+        // Podman's forced removal first asks the container to stop, and waits ten seconds.
+        let options = KillContainerOptionsBuilder::new().signal("SIGKILL").build();
+        match docker.kill_container(id, Some(options)).await {
+            Err(error) if is_not_found(&error) || is_conflict(&error) => {}
+            killed => killed.log_error("kill the container"),
+        }
+    }
     let options = RemoveContainerOptionsBuilder::new()
         .force(true)
         .v(true)
@@ -399,6 +414,7 @@ struct RemovalGuard {
     docker: Docker,
     /// The task that creates the container. It returns the container's id, or `None` if it failed.
     creation: JoinHandle<Option<String>>,
+    is_podman: bool,
     is_cancelled: bool,
 }
 
@@ -414,7 +430,7 @@ impl Drop for RemovalGuard {
                 .await
                 .ok_or_log("wait for the container's creation");
             let Some(id) = created.flatten() else { return };
-            remove(&self.docker, &id).await;
+            remove(&self.docker, &id, self.is_podman).await;
         };
         finish_blocking(REMOVAL_TIMEOUT, removal).log_error("remove the container in time");
     }

@@ -3,41 +3,32 @@
 //!
 //! Each method is tested in a sandbox: an idle container in which commands can be run.
 
-use std::collections::HashMap;
-use std::str::FromStr;
-
-use bollard::models::{DeviceMapping, DeviceRequest, HostConfig, Mount, MountType};
+use bollard::models::ContainerCreateBody;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 use tracing::debug;
 
-use super::driver::HostDriver;
-use super::{ContainerFile, Engine, Exec, ImageId, Sandbox};
+use super::gpu_request::{GpuRequest, GpuRequestForm, NVIDIA_RUNTIME};
+use super::podman::PodmanVersion;
+use super::{ContainerFile, Engine, Exec, GpuSelection, ImageId, Sandbox};
 use crate::model::shell::shell;
 use crate::model::{Cause, Error, ExitClass, LogError, LogIoError, Result};
 
 /// The first API version with CDI. Older daemons accept a CDI request and may ignore it.
 const FIRST_API_WITH_CDI: (usize, usize) = (1, 44);
+/// The first Podman that passes on a CDI request from Docker's API, whatever API version it names.
+const FIRST_PODMAN_WITH_CDI: PodmanVersion = (5, 4);
 const LOADER_CACHE: &str = "/etc/ld.so.cache";
 
 /// The ways to give a container a GPU, in the order in which they are tried.
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    clap::ValueEnum,
-    strum::Display,
-    VariantArray,
-    Serialize,
-    Deserialize,
+    Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::Display, Serialize, Deserialize,
 )]
 pub enum AttachMethod {
-    /// NVIDIA's container runtime, as `docker run --gpus` uses it
+    /// NVIDIA's container runtime, as `docker run --gpus` or `--runtime nvidia` uses it
     #[strum(to_string = "NVIDIA's runtime")]
     Runtime,
-    /// The Container Device Interface, in Docker 25 and later
+    /// The Container Device Interface, from Docker 25 and Podman 5.4 on
     #[strum(to_string = "CDI")]
     Cdi,
     /// Pass /dev/nvidia* to the container, and mount the driver's libraries
@@ -45,87 +36,27 @@ pub enum AttachMethod {
     Devices,
 }
 
-/// A choice of GPUs, in the syntax of Docker's `--gpus`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub enum GpuSelection {
-    All,
-    /// A number of GPUs. `none` is parsed as zero.
-    Count(u16),
-    /// The indexes or UUIDs of GPUs.
-    Chosen(Vec<String>),
-}
-
-impl FromStr for GpuSelection {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        // Docker needs the inner quotes of '"device=0,1"', so users type them here too.
-        let bare = text.trim().trim_matches(['"', '\'']);
-        let (key, value) = bare.split_once('=').unwrap_or(("count", bare));
-        let ids: Vec<_> = value.split(',').map(|id| id.trim().to_owned()).collect();
-        let is_id = |id: &String| {
-            !id.is_empty()
-                && id
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-:/".contains(c))
-        };
-        match (key.to_lowercase().as_str(), value.to_lowercase().as_str()) {
-            ("count" | "device", "all") => Some(Self::All),
-            ("count", "none") => Some(Self::Count(0)),
-            ("count", number) => number.parse().ok().map(Self::Count),
-            ("device", _) => ids.iter().all(is_id).then_some(Self::Chosen(ids)),
-            _ => None,
-        }
-        .ok_or_else(|| "write `all`, `none`, a number of GPUs, or `device=0,1`".into())
-    }
-}
-
 /// The configuration that gives a container its GPUs.
 pub struct GpuAttachment {
     pub method: AttachMethod,
-    config: AttachmentConfig,
+    request: GpuRequest,
     /// The image's `ld.so.cache`, regenerated with the driver mounted. Some programs, such as
     /// Triton, look for libcuda only there.
     loader_cache: Option<Vec<u8>>,
 }
 
-enum AttachmentConfig {
-    /// Docker attaches the GPUs itself.
-    Request(DeviceRequest),
-    /// The driver's nodes and files are mounted one by one.
-    Files(HostDriver),
-}
-
 impl GpuAttachment {
-    /// Adds the GPUs to a container's configuration.
-    pub(super) fn apply(&self, host: &mut HostConfig) {
-        match &self.config {
-            AttachmentConfig::Request(request) => {
-                host.device_requests = Some(vec![request.clone()])
-            }
-            AttachmentConfig::Files(driver) => {
-                let device = |node: &String| DeviceMapping {
-                    path_on_host: Some(node.clone()),
-                    path_in_container: Some(node.clone()),
-                    cgroup_permissions: Some("rw".into()),
-                };
-                host.devices = Some(driver.nodes.iter().map(device).collect());
-                host.mounts
-                    .get_or_insert_default()
-                    .extend(
-                        driver
-                            .files
-                            .iter()
-                            .map(|(container_path, host_path)| Mount {
-                                typ: Some(MountType::BIND),
-                                source: Some(host_path.display().to_string()),
-                                target: Some(container_path.clone()),
-                                read_only: Some(true),
-                                ..Default::default()
-                            }),
-                    );
-            }
+    fn new(request: GpuRequest, loader_cache: Option<Vec<u8>>) -> Self {
+        Self {
+            method: request.form.method(),
+            request,
+            loader_cache,
         }
+    }
+
+    /// Adds the GPUs to a container's configuration.
+    pub(super) fn apply(&self, body: &mut ContainerCreateBody) {
+        self.request.apply(body);
     }
 
     /// Returns the loader cache to copy in before the container starts, since nothing will run
@@ -155,7 +86,7 @@ impl NoGpu {
 #[derive(Serialize, Deserialize)]
 pub enum GpuSearchResult {
     Found {
-        method: AttachMethod,
+        form: GpuRequestForm,
         loader_cache: Option<Vec<u8>>,
     },
     /// The reason that each method failed.
@@ -166,11 +97,20 @@ impl GpuSearchResult {
     pub fn of(result: &Result<GpuAttachment, String>) -> Self {
         match result {
             Ok(gpu) => Self::Found {
-                method: gpu.method,
+                form: gpu.request.form,
                 loader_cache: gpu.loader_cache.clone(),
             },
             Err(reasons) => Self::NotFound(reasons.clone()),
         }
+    }
+
+    /// Returns the attachment that the search found, without testing it again.
+    pub fn into_attachment(self, gpus: &GpuSelection) -> Option<GpuAttachment> {
+        let Self::Found { form, loader_cache } = self else {
+            return None;
+        };
+        let request = GpuRequest::new(form, gpus).ok_or_log("attach the GPU as before")?;
+        Some(GpuAttachment::new(request, loader_cache))
     }
 }
 
@@ -188,27 +128,6 @@ pub fn driver_state() -> Vec<String> {
 }
 
 impl Engine {
-    /// Returns the attachment that an earlier search found, without testing it again.
-    pub fn reattach_gpus(
-        &self,
-        earlier: GpuSearchResult,
-        gpus: &GpuSelection,
-    ) -> Option<GpuAttachment> {
-        let GpuSearchResult::Found {
-            method,
-            loader_cache,
-        } = earlier
-        else {
-            return None;
-        };
-        let config = self.attachment_config(method, gpus);
-        Some(GpuAttachment {
-            method,
-            config: config.ok_or_log("attach the GPU as before")?,
-            loader_cache,
-        })
-    }
-
     /// Starts a sandbox with the GPUs, using the first method that works, or only `only_method` if
     /// given. The inner error means that no method worked. The outer error is any other failure.
     pub async fn attach_gpus(
@@ -218,31 +137,29 @@ impl Engine {
         gpus: &GpuSelection,
     ) -> Result<Result<(Sandbox<'_>, GpuAttachment), NoGpu>> {
         let mut failures = Vec::new();
-        for &method in AttachMethod::VARIANTS
-            .iter()
-            .filter(|method| only_method.is_none_or(|allowed| allowed == **method))
-        {
-            let attempt = match self.attachment_config(method, gpus) {
-                Ok(config) => {
-                    self.try_attachment(
-                        image,
-                        GpuAttachment {
-                            method,
-                            config,
-                            loader_cache: None,
-                        },
-                    )
-                    .await?
+        for &form in GpuRequestForm::VARIANTS {
+            let method = form.method();
+            if only_method.is_some_and(|allowed| allowed != method) || !self.has_form(form).await? {
+                continue;
+            }
+            let request = match self.obstacle_to(form).await? {
+                Some(reason) => Err(reason),
+                None => GpuRequest::new(form, gpus),
+            };
+            let attempt = match request {
+                Ok(request) => {
+                    self.try_attachment(image, GpuAttachment::new(request, None))
+                        .await?
                 }
                 Err(reason) => Err(reason),
             };
             match attempt {
                 Ok(attached) => {
-                    debug!("attached the GPU with {method}");
+                    debug!(?form, "attached the GPU with {method}");
                     return Ok(Ok(attached));
                 }
                 Err(reason) => {
-                    debug!("cannot attach the GPU with {method}: {reason}");
+                    debug!(?form, "cannot attach the GPU with {method}: {reason}");
                     failures.push((method, reason));
                 }
             }
@@ -250,26 +167,36 @@ impl Engine {
         Ok(Err(NoGpu(failures)))
     }
 
-    fn attachment_config(
-        &self,
-        method: AttachMethod,
-        gpus: &GpuSelection,
-    ) -> Result<AttachmentConfig, String> {
+    /// Returns whether this form of request exists on the engine. Each method has one that does.
+    async fn has_form(&self, form: GpuRequestForm) -> Result<bool> {
+        let is_podman = self.is_podman().await?;
+        Ok(match form {
+            GpuRequestForm::GpusOption => !is_podman,
+            GpuRequestForm::NvidiaRuntime => {
+                !is_podman
+                    && (self.info().await?.runtimes)
+                        .is_some_and(|runtimes| runtimes.contains_key(NVIDIA_RUNTIME))
+            }
+            GpuRequestForm::VariableOnly => is_podman,
+            GpuRequestForm::Cdi | GpuRequestForm::Devices => true,
+        })
+    }
+
+    /// Returns why this form of request cannot work, if that is known without trying it.
+    async fn obstacle_to(&self, form: GpuRequestForm) -> Result<Option<String>> {
         let api = self.docker.client_version();
-        match method {
-            AttachMethod::Runtime => Ok(AttachmentConfig::Request(runtime_request(gpus))),
-            AttachMethod::Cdi if (api.major_version, api.minor_version) < FIRST_API_WITH_CDI => {
-                Err(format!(
-                    "it needs Docker 25 (API 1.44), and this daemon has API {api}"
-                ))
-            }
-            AttachMethod::Cdi => Ok(AttachmentConfig::Request(cdi_request(gpus))),
+        Ok(match (form, self.podman_version().await?) {
+            (GpuRequestForm::Cdi, Some((major, minor))) => ((major, minor) < FIRST_PODMAN_WITH_CDI)
+                .then(|| format!("it needs the API of Podman 5.4, and this is {major}.{minor}")),
+            (GpuRequestForm::Cdi, None) => ((api.major_version, api.minor_version)
+                < FIRST_API_WITH_CDI)
+                .then(|| format!("it needs Docker 25 (API 1.44), and this daemon has API {api}")),
             // The driver's files are looked up on this machine, so the daemon must run here too.
-            AttachMethod::Devices if !self.host.starts_with("unix://") => {
-                Err("Docker is not on a local socket".into())
+            (GpuRequestForm::Devices, _) if !self.host.starts_with("unix://") => {
+                Some("Docker is not on a local socket".into())
             }
-            AttachMethod::Devices => HostDriver::find(gpus).map(AttachmentConfig::Files),
-        }
+            _ => None,
+        })
     }
 
     /// Starts a sandbox with `gpu` and checks that the GPU is there. The inner error says why not.
@@ -288,7 +215,7 @@ impl Engine {
         let find_device = Exec::script(&shell!("commands.sh", has_gpu_device).text(), &[]);
         if !sandbox.run(find_device).await?.succeeded() {
             return Ok(Err(
-                "Docker accepted the request, but the container has no NVIDIA device".into(),
+                "the request was accepted, but the container has no NVIDIA device".into(),
             ));
         }
         // If ldconfig fails the libraries still load, since they are in the loader's default
@@ -321,79 +248,6 @@ fn failure_reason(message: &str) -> Result<String> {
             "upgrade the driver, or use an image with an older CUDA",
         ));
     }
-    Ok(message
-        .strip_prefix("Docker cannot start a container: ")
-        .unwrap_or(message)
-        .to_owned())
-}
-
-/// Returns the request that the `docker` client sends for `--gpus`.
-fn runtime_request(gpus: &GpuSelection) -> DeviceRequest {
-    let (count, device_ids) = match gpus {
-        // Docker reads a count of -1 as all GPUs.
-        GpuSelection::All => (-1, None),
-        GpuSelection::Count(count) => (i64::from(*count), None),
-        GpuSelection::Chosen(ids) => (0, Some(ids.clone())),
-    };
-    DeviceRequest {
-        driver: Some(String::new()),
-        count: Some(count),
-        device_ids,
-        capabilities: Some(vec![vec!["gpu".into()]]),
-        options: Some(HashMap::new()),
-    }
-}
-
-/// Returns the request that the `docker` client sends for `--device nvidia.com/gpu=…`.
-fn cdi_request(gpus: &GpuSelection) -> DeviceRequest {
-    let ids = match gpus {
-        GpuSelection::All => vec!["all".into()],
-        GpuSelection::Count(count) => (0..*count).map(|index| index.to_string()).collect(),
-        GpuSelection::Chosen(ids) => ids.clone(),
-    };
-    let device_ids = Some(
-        ids.iter()
-            .map(|id| format!("nvidia.com/gpu={id}"))
-            .collect(),
-    );
-    DeviceRequest {
-        driver: Some("cdi".into()),
-        device_ids,
-        ..Default::default()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_spelling_of_a_gpu_selection_is_parsed() {
-        let chosen =
-            |ids: &[&str]| GpuSelection::Chosen(ids.iter().map(|id| id.to_string()).collect());
-        for (text, expected) in [
-            ("all", GpuSelection::All),
-            ("ALL", GpuSelection::All),
-            ("device=all", GpuSelection::All),
-            ("none", GpuSelection::Count(0)),
-            ("2", GpuSelection::Count(2)),
-            ("count=2", GpuSelection::Count(2)),
-            ("device=0,1", chosen(&["0", "1"])),
-            ("\"device=0, 1\"", chosen(&["0", "1"])),
-            ("device=GPU-3a23c669", chosen(&["GPU-3a23c669"])),
-        ] {
-            assert_eq!(text.parse(), Ok(expected), "{text}");
-        }
-        for text in [
-            "",
-            "0,1",
-            "-1",
-            "device=",
-            "device=0,,1",
-            "device=0,capabilities=video",
-            "driver=amd",
-        ] {
-            assert!(text.parse::<GpuSelection>().is_err(), "{text}");
-        }
-    }
+    let reason = message.split_once(" cannot start a container: ");
+    Ok(reason.map_or(message, |(_, reason)| reason).to_owned())
 }

@@ -1,4 +1,5 @@
-//! Chooses the Docker host in the same way as the `docker` client.
+//! Chooses the Docker host in the same way as the `docker` client, and otherwise looks for a
+//! rootless Docker or for Podman.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -8,12 +9,6 @@ use bollard::{API_DEFAULT_VERSION, Docker};
 use serde_json::Value;
 
 use crate::model::{Cause, Error, LogError, LogIoError, Result, Sha256};
-
-const DEFAULT_HOST: &str = if cfg!(windows) {
-    "npipe:////./pipe/docker_engine"
-} else {
-    "unix:///var/run/docker.sock"
-};
 
 const SCHEMES: [&str; 6] = ["unix", "tcp", "ssh", "npipe", "http", "https"];
 
@@ -26,8 +21,8 @@ pub struct DockerHost {
 }
 
 impl DockerHost {
-    /// Returns the host from `DOCKER_HOST`, or else from the current context, or else the local
-    /// socket.
+    /// Returns the host from `DOCKER_HOST`, or else from the current context, or else the default
+    /// one.
     pub fn current() -> Result<Self> {
         if let Some(address) = non_empty_env_var("DOCKER_HOST") {
             return Ok(Self {
@@ -52,7 +47,7 @@ impl DockerHost {
     fn of_context(name: &str) -> Option<Self> {
         if ["", "default"].contains(&name) {
             return Some(Self {
-                address: non_empty_env_var("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into()),
+                address: non_empty_env_var("DOCKER_HOST").unwrap_or_else(default_address),
                 tls_folder: None,
             });
         }
@@ -119,6 +114,21 @@ impl fmt::Display for DockerHost {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.address)
     }
+}
+
+/// Returns the socket that Podman's own variable names, or else that of an engine which runs here.
+#[cfg(unix)]
+fn default_address() -> String {
+    // Podman's `ssh://` and `tcp://` addresses are for its own client.
+    non_empty_env_var("CONTAINER_HOST")
+        .filter(|address| address.starts_with("unix://"))
+        .unwrap_or_else(|| format!("unix://{}", super::sockets::find().display()))
+}
+
+/// Returns Docker's pipe, on which a Podman machine listens too if Docker does not.
+#[cfg(not(unix))]
+fn default_address() -> String {
+    "npipe:////./pipe/docker_engine".into()
 }
 
 fn non_empty_env_var(name: &str) -> Option<String> {

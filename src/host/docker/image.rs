@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 use serde::Serialize;
 use tracing::debug;
 
-use super::{Engine, is_conflict, is_not_found, login};
+use super::{Engine, is_conflict, is_not_found, login, podman};
 use crate::model::facts::Arch;
 use crate::model::{Cause, ImageRef, LogError, Result};
 
@@ -36,9 +36,11 @@ pub struct DockerImage {
     /// Docker host and in every registry.
     pub layers: Vec<String>,
     pub arch: Option<Arch>,
+    /// The size of the unpacked layers in bytes, including those that other images share.
     pub size: u64,
     pub labels: HashMap<String, String>,
-    /// The image's configuration, which images built on it inherit.
+    /// The image's configuration, which images built on it inherit. Podman leaves out the health
+    /// check and the shell.
     pub config: ImageConfig,
 }
 
@@ -54,6 +56,25 @@ impl Engine {
                 details.map_err(|error| self.api_error(&format!("inspect {reference}"), &error))?
             }
         };
+        let id = details.id.unwrap_or_default();
+        let tags = details.repo_tags.unwrap_or_default();
+        if !podman::is_named_by(reference, &id, &tags) && self.is_podman().await? {
+            debug!("Podman has no image named {reference}, only {tags:?}");
+            return Ok(None);
+        }
+        // The containerd store reports the size of the layers' archives, which may be compressed,
+        // and from Docker 29 on adds that of their files. The history has the files alone.
+        let is_in_containerd_store = details.descriptor.is_some()
+            || (details.graph_driver).is_some_and(|driver| driver.name == "overlayfs");
+        let mut size = details.size.unwrap_or_default();
+        if is_in_containerd_store {
+            let history = self.docker.image_history(&id).await;
+            let history = history.ok_or_log("read the sizes of an image's layers");
+            let unpacked: i64 = history.iter().flatten().map(|layer| layer.size).sum();
+            if unpacked > 0 {
+                size = unpacked;
+            }
+        }
         let config = details.config.unwrap_or_default();
         fn without_default_registry(repository: &str) -> &str {
             repository
@@ -67,7 +88,7 @@ impl Engine {
             .then(|| digest.to_owned())
         };
         Ok(Some(DockerImage {
-            id: ImageId(details.id.unwrap_or_default()),
+            id: ImageId(id),
             digest: details
                 .repo_digests
                 .iter()
@@ -78,7 +99,7 @@ impl Engine {
                 .and_then(|root| root.layers)
                 .unwrap_or_default(),
             arch: details.architecture.and_then(|name| name.parse().ok()),
-            size: details.size.unwrap_or_default().unsigned_abs(),
+            size: size.unsigned_abs(),
             labels: config.labels.clone().unwrap_or_default(),
             config,
         }))

@@ -9,6 +9,7 @@ use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, PortBin
 use serde::{Deserialize, Serialize};
 
 use super::container::ContainerIdentity;
+use super::gpu_request::NO_SELINUX_LABEL;
 use super::{Container, ContainerFile, Engine, GpuAttachment, ImageId, is_not_found};
 use crate::model::{LogError, PublishedPort, Result, Volume, VolumeSource};
 
@@ -67,8 +68,10 @@ pub struct CallingUser {
 pub struct DockerHostInfo {
     /// Whether Docker is rootless, so that root in a container is the calling user.
     pub rootless: bool,
-    /// Whether the daemon has `docker-init`, which `docker run --init` uses.
+    /// Whether the engine may have a program for `docker run --init`. Podman does not say.
     has_init: bool,
+    /// Whether SELinux may confine containers. Podman 4.3 does not say.
+    has_selinux: bool,
     is_podman: bool,
     memory_bytes: i64,
 }
@@ -76,20 +79,18 @@ pub struct DockerHostInfo {
 impl Engine {
     /// Asks Docker for the properties of its host.
     pub async fn host_info(&self) -> Result<DockerHostInfo> {
-        let (info, version) = futures::try_join!(self.docker.info(), self.docker.version())
-            .map_err(|error| self.api_error("report its configuration", &error))?;
+        let (info, version, is_podman) =
+            futures::try_join!(self.info(), self.version(), self.is_podman())?;
+        let has_option = |name| {
+            let mut options = info.security_options.iter().flatten();
+            options.any(|option| option.contains(name))
+        };
+        let mut components = version.components.iter().flatten();
         Ok(DockerHostInfo {
-            rootless: info
-                .security_options
-                .iter()
-                .flatten()
-                .any(|option| option.contains("rootless")),
-            has_init: version
-                .components
-                .iter()
-                .flatten()
-                .any(|component| component.name == "docker-init"),
-            is_podman: self.is_podman().await?,
+            rootless: has_option("rootless") || (is_podman && self.is_rootless_podman().await?),
+            has_init: is_podman || components.any(|component| component.name == "docker-init"),
+            has_selinux: is_podman || has_option("selinux"),
+            is_podman,
             memory_bytes: info.mem_total.unwrap_or_default(),
         })
     }
@@ -117,7 +118,7 @@ impl Engine {
             ..Default::default()
         };
         let exposed_ports = Some(bindings.keys().cloned().collect());
-        let mut host_config = HostConfig {
+        let host_config = HostConfig {
             mounts: Some(options.mounts.iter().map(mount).collect()),
             binds: Some(options.volumes.iter().map(bind_text).collect()),
             network_mode: options.network.map(String::from),
@@ -131,13 +132,12 @@ impl Engine {
             // Without an init, the command is process 1, which ignores unhandled signals such as
             // Ctrl-C.
             init: Some(options.host.has_init),
+            // SELinux would hide the mounted folders. The alternative is to relabel the user's files.
+            security_opt: (options.host.has_selinux).then(|| vec![NO_SELINUX_LABEL.into()]),
             ..Default::default()
         };
-        if let Some(gpu) = options.gpu {
-            gpu.apply(&mut host_config);
-        }
 
-        let body = ContainerCreateBody {
+        let mut body = ContainerCreateBody {
             image: Some(options.image.to_string()),
             // One empty string clears the image's entrypoint.
             entrypoint: (!options.through_entrypoint).then(|| vec![String::new()]),
@@ -154,6 +154,9 @@ impl Engine {
             host_config: Some(host_config),
             ..Default::default()
         };
+        if let Some(gpu) = options.gpu {
+            gpu.apply(&mut body);
+        }
         let new_volumes = match options.user {
             Some(_) => self.missing_volumes(options.volumes).await,
             None => Vec::new(),
@@ -163,7 +166,15 @@ impl Engine {
             is_detached: options.is_detached,
             is_podman: options.host.is_podman,
         };
-        let mut container = Container::create_as(self, body, identity).await?;
+        let mut container = match Container::create_as(self, body.clone(), identity).await {
+            // Podman's init, catatonit, is a separate package.
+            Err(error) if error.finding.message.contains("init binary") => {
+                tracing::debug!("running without an init: {error}");
+                body.host_config.get_or_insert_default().init = Some(false);
+                Container::create_as(self, body, identity).await?
+            }
+            created => created?,
+        };
         if !new_volumes.is_empty() {
             // Docker has just created these, for root alone.
             container.copy_in(&new_volumes).await?;

@@ -21,10 +21,19 @@ fn server(image: &ImageRef) -> &str {
     image.registry().unwrap_or("https://index.docker.io/v1/")
 }
 
-/// Returns the user's login for an image's registry, from Docker's config or a credential helper.
+/// Returns what `docker login` stored for an image's registry, or else what `podman login` did. The
+/// error is about Docker's.
+fn stored_login(image: &ImageRef) -> Result<DockerCredential, CredentialRetrievalError> {
+    docker_credential::get_credential(server(image)).or_else(|error| {
+        docker_credential::get_podman_credential(image.registry().unwrap_or("docker.io"))
+            .map_err(|_| error)
+    })
+}
+
+/// Returns the user's login for an image's registry, from a config file or a credential helper.
 pub fn credentials(image: &ImageRef) -> Option<DockerCredentials> {
     let server = server(image);
-    let credential = match docker_credential::get_credential(server) {
+    let credential = match stored_login(image) {
         Ok(credential) => credential,
         Err(error) => {
             debug!(
@@ -56,9 +65,7 @@ pub fn credentials(image: &ImageRef) -> Option<DockerCredentials> {
 
 /// Returns why there is no login for an image's registry, or `None` if there is one.
 pub fn missing_login_reason(image: &ImageRef) -> Option<String> {
-    docker_credential::get_credential(server(image))
-        .err()
-        .map(describe_failure)
+    stored_login(image).err().map(describe_failure)
 }
 
 /// Describes a failure without the credential helper's output, which may be a secret.
@@ -94,7 +101,9 @@ pub fn registry_access(image: &ImageRef) -> (ClientConfig, RegistryAuth) {
     });
     let host = image.registry().unwrap_or("docker.io");
     let host_without_port = host.split(':').next().unwrap_or_default();
-    let ca_certificates: Vec<_> = folder_entries(&Path::new("/etc/docker/certs.d").join(host))
+    let ca_certificates: Vec<_> = ["/etc/docker/certs.d", "/etc/containers/certs.d"]
+        .into_iter()
+        .flat_map(|folder| Vec::from_iter(folder_entries(&Path::new(folder).join(host))))
         .map(|entry| entry.path())
         .filter(|path| path.extension().is_some_and(|extension| extension == "crt"))
         .filter_map(|path| fs::read(path).ok_or_log("read a registry's certificate"))

@@ -1,4 +1,5 @@
-//! Talks to the Docker daemon through its API. Nothing here needs the `docker` client.
+//! Talks to the Docker daemon, or to Podman, through Docker's API. Nothing here needs a client
+//! program.
 
 mod archive;
 mod build;
@@ -6,6 +7,8 @@ mod build_container;
 mod container;
 mod driver;
 mod gpu;
+mod gpu_request;
+mod gpu_selection;
 mod helper_images;
 mod host;
 mod image;
@@ -13,15 +16,20 @@ mod launch;
 mod login;
 mod orphans;
 mod pipe;
+mod podman;
 mod sandbox;
+#[cfg(unix)]
+mod sockets;
 mod unpack;
 mod upload;
 
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bollard::Docker;
 use bollard::errors::Error as ApiError;
+use bollard::models::{SystemInfo, SystemVersion};
 use bollard::query_parameters::InspectNetworkOptions;
 use tokio::sync::OnceCell;
 use tracing::debug;
@@ -29,7 +37,8 @@ use tracing::debug;
 pub use build::{BuildKitRequest, NetworkAccess, step_failure};
 pub use build_container::{BuildContainer, ExecOptions};
 pub use container::{Container, ContainerFile, ContainerStdin, OutputChunk};
-pub use gpu::{AttachMethod, GpuAttachment, GpuSearchResult, GpuSelection, NoGpu, driver_state};
+pub use gpu::{AttachMethod, GpuAttachment, GpuSearchResult, NoGpu, driver_state};
+pub use gpu_selection::GpuSelection;
 pub use helper_images::{helper_tag, is_helper_image};
 pub use host::DockerHost;
 pub use image::{DockerImage, ImageId};
@@ -40,7 +49,7 @@ pub use sandbox::{Exec, ExecOutput, ExecStatus, Sandbox};
 pub use upload::{TarWriter, upload_error};
 
 use crate::model::facts::Arch;
-use crate::model::{Cause, Error, LogError, Result, root_cause};
+use crate::model::{Cause, Error, LogError, LogIoError, Result, root_cause};
 
 /// The timeout of ordinary requests. It is long because Docker answers a build only after reading
 /// the whole build context, which may be gigabytes.
@@ -49,7 +58,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Words in Docker's errors, each with what the user can do.
-const KNOWN_REFUSALS: [(&str, &str); 7] = [
+const KNOWN_REFUSALS: [(&str, &str); 9] = [
     (
         "no space left",
         "free some space: `docker system df` shows what Docker holds",
@@ -57,6 +66,15 @@ const KNOWN_REFUSALS: [(&str, &str); 7] = [
     (
         "is already in use by",
         "choose another `--name`, or remove that container with `docker rm`",
+    ),
+    (
+        "insufficient UIDs or GIDs",
+        "ask an administrator for 65536 ids in /etc/subuid and /etc/subgid, and then run \
+         `podman system migrate`",
+    ),
+    (
+        "unable to find network",
+        "check `--network` against `docker network ls`",
     ),
     ("port is already allocated", PORT_TAKEN_HINT),
     ("address already in use", PORT_TAKEN_HINT),
@@ -80,7 +98,7 @@ const PORT_TAKEN_HINT: &str = "stop what listens on that port, or choose another
 pub struct Engine {
     docker: Docker,
     host: String,
-    is_podman: OnceCell<bool>,
+    podman_version: OnceCell<Option<podman::PodmanVersion>>,
 }
 
 impl Engine {
@@ -98,7 +116,7 @@ impl Engine {
             Ok(docker) => Ok(Self {
                 docker: docker.with_timeout(REQUEST_TIMEOUT),
                 host: host.to_string(),
-                is_podman: OnceCell::new(),
+                podman_version: OnceCell::new(),
             }),
             Err(error) => Err(connection_error(&host.to_string(), &error)),
         }
@@ -120,6 +138,17 @@ impl Engine {
         Some(format!("{} {nanoseconds}", self.host))
     }
 
+    /// Returns the folder in which the engine keeps images, or `None` if that is on another machine
+    /// or in a virtual one.
+    pub async fn storage_folder(&self) -> Option<PathBuf> {
+        self.host.strip_prefix("unix://")?;
+        let info = self.info().await.ok_or_log("find the engine's storage")?;
+        let hostname = std::fs::read_to_string("/proc/sys/kernel/hostname")
+            .ok_if_exists("read the hostname")?;
+        let folder = PathBuf::from(info.docker_root_dir?);
+        (info.name? == hostname.trim() && folder.is_dir()).then_some(folder)
+    }
+
     /// Checks that the daemon still answers.
     pub async fn ping(&self) -> Result<()> {
         let answer = self
@@ -135,28 +164,18 @@ impl Engine {
 
     /// Returns the Docker host's architecture, if cudabox supports it.
     pub async fn arch(&self) -> Result<Option<Arch>> {
-        let version = self
-            .docker
-            .version()
-            .await
-            .map_err(|error| self.api_error("report its version", &error))?;
+        let version = self.version().await?;
         Ok(version.arch.and_then(|name| name.parse().ok()))
     }
 
-    async fn is_podman(&self) -> Result<bool> {
-        let query = async || {
-            let version = self
-                .docker
-                .version()
-                .await
-                .map_err(|error| self.api_error("report its version", &error))?;
-            Ok(version
-                .components
-                .iter()
-                .flatten()
-                .any(|component| component.name.starts_with("Podman")))
-        };
-        self.is_podman.get_or_try_init(query).await.copied()
+    async fn version(&self) -> Result<SystemVersion> {
+        let version = self.docker.version().await;
+        version.map_err(|error| self.api_error("report its version", &error))
+    }
+
+    async fn info(&self) -> Result<SystemInfo> {
+        let info = self.docker.info().await;
+        info.map_err(|error| self.api_error("report its configuration", &error))
     }
 
     /// Returns the Docker network mode for `network`: `none`, `default` or `host`.
@@ -184,31 +203,33 @@ impl Engine {
     /// Converts an API error. With the action `list images`, the message is "Docker cannot list
     /// images: ...".
     fn api_error(&self, action: &str, error: &ApiError) -> Error {
-        match error {
+        let is_podman = matches!(self.podman_version.get(), Some(Some(_)));
+        let name = if is_podman { "Podman" } else { "Docker" };
+        let (message, fix) = match error {
             ApiError::DockerResponseServerError {
                 message: reason, ..
             }
             | ApiError::DockerStreamError { error: reason } => {
-                let message = format!("Docker cannot {action}: {}", reason.trim());
+                let message = format!("{name} cannot {action}: {}", reason.trim());
                 let fix = KNOWN_REFUSALS
                     .iter()
                     .find(|(words, _)| message.contains(words))
                     .map_or("see the Docker daemon's log, and try again", |(_, fix)| fix);
-                Error::external(Cause::Docker, message, fix)
+                (message, fix)
             }
             _ => {
                 let message = format!(
-                    "lost Docker at {} while trying to {action}: {}",
+                    "lost {name} at {} while trying to {action}: {}",
                     self.host,
                     root_cause(error)
                 );
-                Error::external(
-                    Cause::Docker,
-                    message,
-                    "check that Docker is running, and try again",
-                )
+                (message, "check that Docker is running, and try again")
             }
-        }
+        };
+        let fix = fix
+            .replace("`docker ", &format!("`{} ", name.to_lowercase()))
+            .replace("Docker", name);
+        Error::external(Cause::Docker, message, fix)
     }
 }
 
@@ -231,6 +252,21 @@ fn connection_error(host: &str, error: &ApiError) -> Error {
             .downcast_ref::<io::Error>()
             .is_some_and(|io| io.kind() == io::ErrorKind::PermissionDenied)
     });
+    if let Some(start_hint) = podman::start_hint(host) {
+        let (message, fix) = if is_denied {
+            (
+                format!("this user may not use Podman's socket at {host}"),
+                "use your own Podman: unset DOCKER_HOST and CONTAINER_HOST, and run \
+                 `systemctl --user enable --now podman.socket`",
+            )
+        } else {
+            (
+                format!("Podman's service is not running at {host}"),
+                start_hint,
+            )
+        };
+        return Error::external(Cause::Docker, message, fix);
+    }
     let (message, fix) = match error {
         _ if is_denied => (
             format!("this user may not use Docker's socket at {host}"),
@@ -238,7 +274,7 @@ fn connection_error(host: &str, error: &ApiError) -> Error {
         ),
         ApiError::SocketNotFoundError(_) => (
             format!("Docker is not running: there is no socket at {host}"),
-            "install or start Docker, or point DOCKER_HOST at a Docker daemon",
+            "install or start Docker or Podman, or point DOCKER_HOST at a Docker daemon",
         ),
         _ => (
             format!("Docker does not answer at {host}: {}", root_cause(error)),

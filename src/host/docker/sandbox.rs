@@ -105,22 +105,19 @@ impl Engine {
         image: &ImageId,
         gpu: Option<&GpuAttachment>,
     ) -> Result<Sandbox<'_>> {
-        let mut host = HostConfig {
+        let host = HostConfig {
             network_mode: Some("none".into()),
             shm_size: Some(SHARED_MEMORY_BYTES),
             ..Default::default()
         };
+        let mut body = ContainerCreateBody {
+            host_config: Some(host),
+            ..Default::default()
+        };
         if let Some(gpu) = gpu {
-            gpu.apply(&mut host);
+            gpu.apply(&mut body);
         }
-        self.start_idle(
-            image,
-            ContainerCreateBody {
-                host_config: Some(host),
-                ..Default::default()
-            },
-        )
-        .await
+        self.start_idle(image, body).await
     }
 
     /// Starts a container whose only process is a shell that waits for its stdin to close.

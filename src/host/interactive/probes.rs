@@ -36,7 +36,7 @@ struct MachineRecord<'a> {
 impl<'a> MachineRecord<'a> {
     async fn new(context: &'a Context, question: &str) -> Result<Self> {
         let daemon = context.engine().await?.local_daemon_identity();
-        let key = daemon.map(|daemon| CacheKey::of_text(format!("{question} of {daemon}, v1")));
+        let key = daemon.map(|daemon| CacheKey::of_text(format!("{question} of {daemon}, v2")));
         Ok(Self { context, key })
     }
 
@@ -87,7 +87,7 @@ pub(super) async fn gpu_attachment(
     let record = MachineRecord::new(context, &question.to_string()).await?;
     let remembered = match record.get() {
         Some(GpuSearchResult::NotFound(reasons)) if !is_required => Some(Err(reasons)),
-        Some(found) => engine.reattach_gpus(found, &gpus).map(Ok),
+        Some(found) => found.into_attachment(&gpus).map(Ok),
         None => None,
     };
     let result = match remembered {
