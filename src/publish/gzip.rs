@@ -9,7 +9,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
 
 use flate2::{Compress, Compression, Crc, FlushCompress};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -23,14 +24,16 @@ const COMPRESSION_LEVEL: u32 = 6;
 /// Each chunk is deflated on its own and ends on a byte boundary, so the chunks concatenate into
 /// one ordinary stream.
 const CHUNK_BYTES: u64 = 1 << 20;
+/// The unit that is either deflated or stored as it is.
+const BLOCK_BYTES: usize = 1 << 15;
 /// A gzip header with no file name, time or operating system.
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 /// An empty deflate block that is marked as the last, and so ends the stream.
 const EMPTY_LAST_BLOCK: [u8; 2] = [3, 0];
 /// Each thread needs about 3 MB of memory.
-const MAX_THREADS: usize = 12;
+const MAX_THREADS: usize = 8;
 
-const MAX_PARALLEL_LAYERS: usize = 3;
+const MAX_PARALLEL_LAYERS: usize = 4;
 
 /// Compresses the layers in parallel, and passes each one with its position to `on_layer`.
 /// Returns the results in the layers' order.
@@ -57,8 +60,8 @@ pub async fn compress_layers<T>(
 
 /// Returns the gzip of a cached layer. It is made once and then kept in the cache.
 pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
-    // The 1 is the version of this output format.
-    let key = CacheKey::of_text(format!("gzip 1 of {}", layer.sha256));
+    // The 2 is the version of this output format.
+    let key = CacheKey::of_text(format!("gzip 2 of {}", layer.sha256));
     let _lock = store.lock_key(key).await?;
     if let Some(blob) = store.get_record(key)
         && store.is_intact(&blob).await
@@ -89,48 +92,109 @@ pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
 
 fn compress(mut input: impl Read, out: &mut impl Write, threads: usize) -> io::Result<()> {
     out.write_all(&HEADER)?;
-
     let mut crc = Crc::new();
-    let mut workers = VecDeque::new();
-    loop {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES as usize);
-        if input.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk)? == 0 {
-            break;
+    thread::scope(|scope| {
+        // The workers take the chunks in turn.
+        let mut workers = VecDeque::new();
+        let mut pending: VecDeque<Receiver<io::Result<Vec<u8>>>> = VecDeque::new();
+        loop {
+            let mut chunk = Vec::with_capacity(CHUNK_BYTES as usize);
+            let is_end = input.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk)? == 0;
+            let max_pending = if is_end { 0 } else { threads };
+            while pending.len() > max_pending
+                && let Some(oldest) = pending.pop_front()
+            {
+                out.write_all(&oldest.recv().expect("deflating does not panic")?)?;
+            }
+            if is_end {
+                return io::Result::Ok(());
+            }
+
+            crc.update(&chunk);
+            if workers.len() < threads {
+                let (worker, jobs) = mpsc::channel();
+                thread::Builder::new().spawn_scoped(scope, || deflate_chunks(jobs))?;
+                workers.push_front(worker);
+            }
+            let (result, deflated) = mpsc::channel();
+            let sent = workers[0].send((chunk, result));
+            sent.expect("a worker runs until its channel is closed");
+            workers.rotate_left(1);
+            pending.push_back(deflated);
         }
-        crc.update(&chunk);
-        while workers.len() > threads
-            && let Some(oldest) = workers.pop_front()
-        {
-            write_chunk(oldest, out)?;
-        }
-        workers.push_back(thread::Builder::new().spawn(move || deflate(&chunk))?);
-    }
-    for worker in workers {
-        write_chunk(worker, out)?;
-    }
+    })?;
 
     out.write_all(&EMPTY_LAST_BLOCK)?;
     out.write_all(&crc.sum().to_le_bytes())?;
     out.write_all(&crc.amount().to_le_bytes())
 }
 
-/// Waits for a thread, and writes the chunk that it deflated.
-fn write_chunk(worker: JoinHandle<io::Result<Vec<u8>>>, out: &mut impl Write) -> io::Result<()> {
-    let deflated = worker.join().expect("deflating does not panic")?;
-    out.write_all(&deflated)
+/// A chunk, and the channel that receives its deflate blocks.
+type DeflateJob = (Vec<u8>, Sender<io::Result<Vec<u8>>>);
+
+fn deflate_chunks(jobs: Receiver<DeflateJob>) {
+    for (chunk, result) in jobs {
+        // The result is no longer wanted after a failure to read or write.
+        if result.send(deflate(&chunk)).is_err() {
+            return;
+        }
+    }
 }
 
 fn deflate(chunk: &[u8]) -> io::Result<Vec<u8>> {
     // The buffer has room for the whole output, so its size cannot affect the stream.
-    let mut deflated = Vec::with_capacity(chunk.len() + chunk.len() / 8 + 64);
+    let mut out = Vec::with_capacity(chunk.len() + chunk.len() / 8 + 1024);
+    let mut run_start = 0;
+    for (number, block) in chunk.chunks(BLOCK_BYTES).enumerate() {
+        if looks_compressed(block) {
+            let start = number * BLOCK_BYTES;
+            deflate_run(&chunk[run_start..start], &mut out)?;
+            run_start = start + block.len();
+            // A stored block starts with a zero, its length and the length's complement.
+            let length = block.len() as u16;
+            out.push(0);
+            out.extend([length, !length].map(u16::to_le_bytes).as_flattened());
+            out.extend(block);
+        }
+    }
+    deflate_run(&chunk[run_start..], &mut out)?;
+    Ok(out)
+}
+
+/// Appends deflate blocks that refer to no earlier data, and that end on a byte boundary.
+fn deflate_run(bytes: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
     // `false` selects raw deflate, with no zlib header.
     let mut compressor = Compress::new(Compression::new(COMPRESSION_LEVEL), false);
-    compressor.compress_vec(chunk, &mut deflated, FlushCompress::Sync)?;
+    compressor.compress_vec(bytes, out, FlushCompress::Sync)?;
     assert!(
-        compressor.total_in() == chunk.len() as u64 && deflated.len() < deflated.capacity(),
+        compressor.total_in() == bytes.len() as u64 && out.len() < out.capacity(),
         "the output buffer is too small"
     );
-    Ok(deflated)
+    Ok(())
+}
+
+/// Returns whether a whole block's bytes are distributed like random ones. More than half of CUDA's
+/// libraries is GPU code that is compressed already, on which deflate is slowest and saves nothing.
+fn looks_compressed(block: &[u8]) -> bool {
+    /// An odd step samples every position in a word.
+    const SAMPLE_STEP: usize = 7;
+
+    if block.len() < BLOCK_BYTES {
+        return false;
+    }
+    let mut counts = [0_u64; 256];
+    let mut equal_pairs = 0;
+    for byte in block.iter().step_by(SAMPLE_STEP) {
+        equal_pairs += counts[usize::from(*byte)];
+        counts[usize::from(*byte)] += 1;
+    }
+    // Among random bytes, one pair in 256 is equal. A counting sequence has fewer such pairs.
+    let samples = BLOCK_BYTES.div_ceil(SAMPLE_STEP) as u64;
+    let random_pairs = samples * (samples - 1) / 2 / 256;
+    (97..=104).contains(&(equal_pairs * 100 / random_pairs))
 }
 
 #[cfg(test)]
@@ -164,5 +228,22 @@ mod tests {
         }
         assert_eq!(gzip(&[], 1).len(), 20);
         gzip(&input[..CHUNK_BYTES as usize], 1);
+    }
+
+    #[test]
+    fn only_random_bytes_are_stored_as_they_are() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let noise = Vec::from_iter((0..BLOCK_BYTES).map(|_| random.u8(..)));
+        let counting = Vec::from_iter((0..BLOCK_BYTES).map(|n| n as u8));
+        let half_zeros = [&noise[..BLOCK_BYTES / 2], &[0; BLOCK_BYTES / 2]].concat();
+        assert_eq!(
+            [&noise, &counting, &half_zeros].map(|block| looks_compressed(block)),
+            [true, false, false]
+        );
+        for _ in 0..20 {
+            let blocks = (0..40).map(|_| [&noise, &counting, &half_zeros][random.usize(..3)]);
+            let input = Vec::from_iter(blocks.flatten().copied());
+            gzip(&input[random.usize(..100)..], 3);
+        }
     }
 }

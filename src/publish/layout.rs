@@ -35,21 +35,23 @@ pub async fn write_layout(
     if folder.exists() && !marker_file.exists() && !is_empty_dir(folder) {
         return Err(not_a_layout_error(folder));
     }
-    let layers = compress_layers(context, contents, async |_, blob| Ok(blob)).await?;
-    let manifest = OciManifest::for_image(&contents.config, &layers);
-
     write_atomically(&marker_file, br#"{"imageLayoutVersion":"1.0.0"}"#)?;
     let blobs_dir = folder.join("blobs/sha256");
+    fs::create_dir_all(&blobs_dir).io_context("write", &blobs_dir)?;
+    // Each layer is copied while others are still being compressed.
+    let copy = async |_, layer: Blob| {
+        let (store, to) = (
+            context.store.clone(),
+            blobs_dir.join(layer.sha256.to_string()),
+        );
+        run_blocking(move || copy_layer(&store, &layer, &to)).await?;
+        Ok(layer)
+    };
+    let layers = compress_layers(context, contents, copy).await?;
+    let manifest = OciManifest::for_image(&contents.config, &layers);
     for bytes in [&contents.config, &manifest.bytes()] {
         write_atomically(&blobs_dir.join(Blob::of(bytes).sha256.to_string()), bytes)?;
     }
-    let store = context.store.clone();
-    run_blocking(move || {
-        layers.iter().try_for_each(|layer| {
-            copy_layer(&store, layer, &blobs_dir.join(layer.sha256.to_string()))
-        })
-    })
-    .await?;
 
     let index_path = folder.join("index.json");
     let index = match fs::read(&index_path) {

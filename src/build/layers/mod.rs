@@ -17,6 +17,7 @@ pub(super) mod conda;
 mod config;
 mod conflicts;
 mod deb;
+mod disk_space;
 mod duplicates;
 mod entry_points;
 mod forecast;
@@ -40,7 +41,7 @@ mod unpack;
 mod wheel;
 mod wheel_tasks;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use futures::FutureExt;
@@ -55,6 +56,7 @@ use crate::host::store::run_blocking;
 use crate::model::{CacheKey, Result};
 use crate::plan::{ImagePlan, PlannedStep};
 use bytecode::Compilations;
+use disk_space::SpaceNeeds;
 use runner::TaskRunner;
 use stack::LayerStack;
 use task::Task;
@@ -117,6 +119,7 @@ pub(super) async fn build(
         &request.options.secrets,
         remaining_tasks.iter().flat_map(Task::secrets),
     )?;
+    disk_space::check(context, space_needs(context, &stack, remaining_tasks)).await?;
     let unpacker = start_downloads(request, remaining_tasks, base.as_ref()).await?;
     let lowered = stack.lowered_layers();
     let expected = forecast::start_unpacking(&context.store, &unpacker, remaining_tasks, &lowered);
@@ -314,6 +317,17 @@ async fn newest_base_mtime(context: &Context, base: &DockerImage, lock_time: u64
     let newest = snapshotter::newest_mtime(context, &base.id, lock_time + LEEWAY_SECONDS).await?;
     context.store.put_record(key, &newest)?;
     Ok(newest)
+}
+
+fn space_needs(context: &Context, stack: &LayerStack<'_>, tasks: &[Task]) -> SpaceNeeds {
+    let downloads = HashSet::<_>::from_iter(tasks.iter().flat_map(Task::downloads));
+    let missing = downloads
+        .iter()
+        .map(|blob| context.store.missing_bytes(blob));
+    SpaceNeeds {
+        downloads: missing.fold(0, u64::saturating_add),
+        layers_to_load: stack.bytes_to_load(),
+    }
 }
 
 /// Starts downloading the files that `tasks` need, in the order in which they are needed.

@@ -144,6 +144,20 @@ impl<'a> LayerStack<'a> {
             .collect()
     }
 
+    /// Returns the size of the stack's layers that Docker does not have.
+    pub fn bytes_to_load(&self) -> u64 {
+        let layers = [blobs(&self.order.lowered), blobs(&self.order.others)].concat();
+        let mut diff_ids = ids_of(&self.base);
+        diff_ids.extend(layers.iter().map(|layer| layer.sha256));
+        // The layers of a larger image are merged, so Docker may have them in that form.
+        if diff_ids.len() > MAX_LAYERS_BEFORE_MERGING {
+            return 0;
+        }
+        let loaded = self.loader.shared_layer_count(&diff_ids);
+        let missing = layers.iter().skip(loaded.saturating_sub(self.base.len()));
+        missing.map(|layer| layer.size).sum()
+    }
+
     pub fn lowered_layers(&self) -> Vec<Blob> {
         blobs(&self.order.lowered)
     }

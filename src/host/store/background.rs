@@ -87,16 +87,20 @@ impl Store {
         PendingDownloads(Arc::new(tasks))
     }
 
+    /// Returns how much of a file is still to be downloaded.
+    pub fn missing_bytes(&self, blob: &Blob) -> u64 {
+        if self.has(blob) {
+            return 0;
+        }
+        let partial = std::fs::metadata(self.partial_path(blob.sha256));
+        blob.size
+            .saturating_sub(partial.map_or(0, |file| file.len()))
+    }
+
     /// Fails if the cache's disk is too small for what remains to be downloaded.
     fn check_free_space(&self, blobs: &HashSet<Blob>) -> Result<()> {
-        let downloaded_bytes = |blob: &Blob| {
-            std::fs::metadata(self.partial_path(blob.sha256)).map_or(0, |file| file.len())
-        };
-        let needed = blobs.iter().fold(0, |sum, blob| {
-            blob.size
-                .saturating_sub(downloaded_bytes(blob))
-                .saturating_add(sum)
-        });
+        let missing = blobs.iter().map(|blob| self.missing_bytes(blob));
+        let needed = missing.fold(0, u64::saturating_add);
         let Some(free) = fs4::available_space(self.root()).ok_or_log("measure the free disk space")
         else {
             return Ok(());

@@ -19,18 +19,29 @@ use crate::host::docker::DockerImage;
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
 
+const SQUASHFS_OPTION: &str = "--mksquashfs-args";
+/// The default, gzip at level 9, takes five times as long and saves a tenth of the size. zstd would
+/// be faster still, but not every cluster's kernel can mount it.
+const SQUASHFS_COMPRESSION: &str = "-comp gzip -Xcompression-level 1";
+
 /// A handle to the `apptainer` program. It is obtained before the image is built, so that a missing
 /// program is reported early.
-pub struct Apptainer(());
+pub struct Apptainer {
+    /// Whether it has [`SQUASHFS_OPTION`], as it does from release 1.4.
+    has_squashfs_option: bool,
+}
 
 impl Apptainer {
     /// Checks that `apptainer` can be run.
     pub async fn find() -> Result<Self> {
         let fix = "install Apptainer; or run `cudabox export oci --out DIR`, and on the cluster \
                    `apptainer build image.sif oci:DIR`";
-        tracing::debug!("running `apptainer --version`");
-        match apptainer_command().arg("--version").output().await {
-            Ok(_) => Ok(Self(())),
+        tracing::debug!("running `apptainer build --help`");
+        match apptainer_command().args(["build", "--help"]).output().await {
+            Ok(help) => Ok(Self {
+                has_squashfs_option: String::from_utf8_lossy(&help.stdout)
+                    .contains(SQUASHFS_OPTION),
+            }),
             Err(error) => Err(Error::external(
                 Cause::ToolUnavailable,
                 format!("cannot run apptainer: {error}"),
@@ -52,13 +63,14 @@ impl Apptainer {
             .status("Converting", "the image with Apptainer");
         let _spinner = context.terminal.spinner("apptainer build");
         let mut build_command = apptainer_command();
+        build_command.args(["build", "--disable-cache"]);
+        if self.has_squashfs_option {
+            build_command.args([SQUASHFS_OPTION, SQUASHFS_COMPRESSION]);
+        }
         // The paths are relative, because Apptainer reads a colon in a path as the start of a tag.
-        build_command.current_dir(&staging_dir).args([
-            "build",
-            "--disable-cache",
-            "image.sif",
-            "oci:layout",
-        ]);
+        build_command
+            .current_dir(&staging_dir)
+            .args(["image.sif", "oci:layout"]);
         tracing::debug!("running `apptainer build`");
         let output = build_command
             .output()
