@@ -38,6 +38,9 @@ become_rootless() {
     echo "engine:x:$user_id:$user_id::$HOME:/bin/sh" >>/etc/passwd
     echo "engine:x:$user_id:" >>/etc/group
     echo engine:3000000:65536 | tee /etc/subuid >/etc/subgid
+    # A rootless network needs the tun device. udev opens it to all users, but there may be no udev.
+    mount -t tmpfs tmpfs /dev/net
+    mknod -m 666 /dev/net/tun c 10 200
     chown -R $user_id:$user_id "$folder"
     as_user=(setpriv --reuid "$user_id" --regid "$user_id" --clear-groups env USER=engine)
 }
@@ -51,7 +54,7 @@ serve_podman() {
     mkdir subscription
     echo "for this host only" >subscription/entitlement
     echo "$folder/subscription:/run/secrets" >mounts.conf
-    # There is no systemd here, and no network but this namespace's loopback interface.
+    # There is no systemd here, and no network but this namespace's own. Podman 4.3 ignores `netns`.
     cat >containers.conf <<CONF
 [containers]
 netns = "host"

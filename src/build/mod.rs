@@ -174,9 +174,11 @@ impl BuildRequest<'_> {
             ));
         }
         match &self.plan.base {
-            Some(base) => resolve::obtain_base(self.context, base, arch)
-                .await
-                .map(Some),
+            Some(base) => {
+                let (name, image) = resolve::obtain_base(self.context, base, arch).await?;
+                let image = contents::with_whole_config(self.context, image).await?;
+                Ok(Some((name, image)))
+            }
             None => Ok(None),
         }
     }

@@ -214,7 +214,7 @@ impl Engine {
                 let fix = KNOWN_REFUSALS
                     .iter()
                     .find(|(words, _)| message.contains(words))
-                    .map_or("see the Docker daemon's log, and try again", |(_, fix)| fix);
+                    .map_or("see Docker's log, and try again", |(_, fix)| fix);
                 (message, fix)
             }
             _ => {
