@@ -85,15 +85,11 @@ impl Podman {
             .env("CUDABOX_CACHE", folder.join("cache"));
         Outcome::of(&command.output().unwrap())
     }
-
-    fn stop(&mut self) {
-        self.process.kill().and_then(|()| self.process.wait()).ok();
-    }
 }
 
 impl Drop for Podman {
     fn drop(&mut self) {
-        self.stop();
+        self.process.kill().and_then(|()| self.process.wait()).ok();
     }
 }
 
@@ -110,7 +106,7 @@ fn podman_builds_runs_and_publishes_the_same_image_as_docker() {
     let Some((mut project, registry)) = project() else {
         return;
     };
-    let Some(mut podman) = Podman::start() else {
+    let Some(podman) = Podman::start() else {
         return;
     };
     write(&project.path("notes"), "some notes");
@@ -178,7 +174,6 @@ fn podman_builds_runs_and_publishes_the_same_image_as_docker() {
     podman.run(&project, "cache prune --all").exits(0);
     assert_eq!(podman.api("images/json"), Some(json!([])));
 
-    podman.stop();
     let socket = podman.folder.path().join("stopped/podman.sock");
     project
         .env

@@ -33,13 +33,25 @@ impl DockerHost {
         let name = non_empty_env_var("DOCKER_CONTEXT")
             .or_else(|| json_field(&config_folder().join("config.json"), "/currentContext"));
         let name = name.unwrap_or_default();
-        Self::of_context(&name).ok_or_else(|| {
+        let host = Self::of_context(&name).ok_or_else(|| {
             Error::external(
                 Cause::Docker,
                 format!("there is no Docker context `{name}`"),
                 "see `docker context ls`",
             )
-        })
+        })?;
+        // Over ssh, Podman's address names a socket, whereas Docker's runs a program.
+        if host.address.starts_with("ssh://")
+            && non_empty_env_var("CONTAINER_HOST").as_ref() == Some(&host.address)
+        {
+            return Err(Error::external(
+                Cause::Docker,
+                "cudabox cannot use an ssh:// address in CONTAINER_HOST",
+                "forward Podman's socket with `ssh -L LOCAL_PATH:REMOTE_PATH`, and set \
+                 CONTAINER_HOST to unix://LOCAL_PATH",
+            ));
+        }
+        Ok(host)
     }
 
     /// Returns the host of a Docker context, or `None` if there is no such context. An empty name
@@ -116,13 +128,9 @@ impl fmt::Display for DockerHost {
     }
 }
 
-/// Returns the socket that Podman's own variable names, or else that of an engine which runs here.
 #[cfg(unix)]
 fn default_address() -> String {
-    // Podman's `ssh://` and `tcp://` addresses are for its own client.
-    non_empty_env_var("CONTAINER_HOST")
-        .filter(|address| address.starts_with("unix://"))
-        .unwrap_or_else(|| format!("unix://{}", super::sockets::find().display()))
+    super::sockets::find(non_empty_env_var("CONTAINER_HOST"))
 }
 
 /// Returns Docker's pipe, on which a Podman machine listens too if Docker does not.

@@ -203,7 +203,10 @@ impl Engine {
     /// Converts an API error. With the action `list images`, the message is "Docker cannot list
     /// images: ...".
     fn api_error(&self, action: &str, error: &ApiError) -> Error {
-        let is_podman = matches!(self.podman_version.get(), Some(Some(_)));
+        let is_podman = match self.podman_version.get() {
+            Some(version) => version.is_some(),
+            None => podman::start_hint(&self.host).is_some(),
+        };
         let name = if is_podman { "Podman" } else { "Docker" };
         let (message, fix) = match error {
             ApiError::DockerResponseServerError {

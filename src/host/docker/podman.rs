@@ -63,6 +63,7 @@ pub(super) fn is_named_by(reference: &ImageRef, id: &str, tags: &[String]) -> bo
     let digits = |id| str::trim_start_matches(id, "sha256:");
     let name = format!("{}:{}", reference.repository(), reference.tag());
     reference.digest().is_some()
+        || tags.is_empty()
         || digits(id).starts_with(digits(reference.as_str()))
         || tags.iter().any(|tag| short(tag) == short(&name))
 }

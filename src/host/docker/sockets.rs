@@ -11,8 +11,16 @@ use super::podman::ROOTFUL_PODMAN_SOCKET;
 const DOCKER_SOCKET: &str = "/var/run/docker.sock";
 const PODMAN_MACHINE_SOCKET: &str = "podman/podman-machine-default-api.sock";
 
-/// Returns the socket to use. If no engine runs, it is the one whose error will help most.
-pub(super) fn find() -> PathBuf {
+/// Returns the address to use. `podman_address` is the one that Podman's own client was given. It
+/// counts only if Docker does not run, because a user who has both sets it for that client.
+pub(super) fn find(podman_address: Option<String>) -> String {
+    podman_address
+        .filter(|_| first_listening(&[DOCKER_SOCKET.into()]).is_none())
+        .unwrap_or_else(|| format!("unix://{}", default_socket().display()))
+}
+
+/// Returns a running engine's socket. If there is none, it is the one whose error will help most.
+fn default_socket() -> PathBuf {
     let has_podman = || {
         let path = env::var_os("PATH").unwrap_or_default();
         env::split_paths(&path).any(|folder| folder.join("podman").is_file())
@@ -21,7 +29,7 @@ pub(super) fn find() -> PathBuf {
     if let Some(socket) = first_listening(&candidates) {
         return socket.clone();
     }
-    // A user who may not use root's Podman should start their own.
+    // A user who may not use root's Podman should start their own, and not be sent to that one.
     let is_root = rustix::process::getuid().is_root();
     let is_meant_for_user = |socket: &&PathBuf| {
         let target = socket.canonicalize();
