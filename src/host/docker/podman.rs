@@ -56,9 +56,9 @@ impl Engine {
 /// would read the name. Podman also answers `cuda:13` with `quay.io/someone/cuda:13`.
 pub(super) fn is_named_by(reference: &ImageRef, id: &str, tags: &[String]) -> bool {
     fn short(name: &str) -> &str {
-        let prefixes = ["localhost/", "docker.io/library/", "docker.io/", "library/"];
-        let mut shortened = prefixes.iter().filter_map(|it| name.strip_prefix(it));
-        shortened.next().unwrap_or(name)
+        name.trim_start_matches("localhost/")
+            .trim_start_matches("docker.io/")
+            .trim_start_matches("library/")
     }
     let digits = |id| str::trim_start_matches(id, "sha256:");
     let name = format!("{}:{}", reference.repository(), reference.tag());
