@@ -203,7 +203,10 @@ impl Engine {
     /// Converts an API error. With the action `list images`, the message is "Docker cannot list
     /// images: ...".
     fn api_error(&self, action: &str, error: &ApiError) -> Error {
-        let is_podman = matches!(self.podman_version.get(), Some(Some(_)));
+        let is_podman = match self.podman_version.get() {
+            Some(version) => version.is_some(),
+            None => podman::start_hint(&self.host).is_some(),
+        };
         let name = if is_podman { "Podman" } else { "Docker" };
         let (message, fix) = match error {
             ApiError::DockerResponseServerError {
@@ -214,7 +217,7 @@ impl Engine {
                 let fix = KNOWN_REFUSALS
                     .iter()
                     .find(|(words, _)| message.contains(words))
-                    .map_or("see the Docker daemon's log, and try again", |(_, fix)| fix);
+                    .map_or("see Docker's log, and try again", |(_, fix)| fix);
                 (message, fix)
             }
             _ => {
