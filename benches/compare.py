@@ -5,15 +5,22 @@ Both builders get the same base and mirrors, and take turns. `debian` needs 25 G
 needs 60 GB, and the variables CUDABOX_UBUNTU_MIRROR, CUDABOX_NVIDIA_MIRROR, CUDABOX_PYTHON_INDEX
 and CUDABOX_KEYRING, whose values the peer is given too. Use a Docker daemon that holds no image
 from cudabox, or cudabox's builds are not cold. BuildKit's cache is left for you to prune.
+
+`cold` is the first part of `torch`, which is worth repeating with `--rounds`. `publish` takes the
+same image to a registry on loopback, and needs `docker-registry`. `apptainer` needs `apptainer`.
 """
 
 import argparse
 import json
 import os
+import resource
 import shutil
+import socket
+import statistics
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +28,7 @@ import planning
 from planning import Command, Cost, Row, measure, median_costs, row
 
 PEERS = Path(__file__).parent / "peers"
+QUICKSTART = Path(__file__).parent.parent / "recipes/quickstart.yaml"
 DEBIAN = "os: debian 12\ncuda: {version: 11.8, from: distro, static: true}\n"
 TORCH = "os: ubuntu 24.04\ncuda: 13.0\ncudnn: 9\nframeworks: {torch: 2.11}\n"
 # These packages are small, and nothing else in the image needs them.
@@ -48,9 +56,12 @@ class Builders:
 
     def build_with_cudabox(self, recipe: str) -> Cost:
         """Builds a recipe. The cost includes locking, as the peer's includes `apt-get update`."""
+        self.write_recipe(recipe)
+        return self.build(self.cudabox("build", "--no-verify"), self.tag)
+
+    def write_recipe(self, recipe: str) -> None:
         head = f"name: {self.tag}\nbase: {self.base}\n"
         (self.folder / "cudabox.yaml").write_text(head + recipe)
-        return self.build(self.cudabox("build", "--no-verify"), self.tag)
 
     def build(self, command: Command, tag: str) -> Cost:
         spent = measure(command)
@@ -77,6 +88,15 @@ class Builders:
         peer = self.inspect(f"{self.tag}:peer")[0] if self.with_peer else None
         return row(f"{name}: size, GB", self.inspect(self.tag)[0], peer)
 
+    def cache_size(self, name: str) -> Row:
+        """Compares the cache, less the locked downloads, with the image's size."""
+        lock = (self.folder / "cudabox.yaml.lock").read_text()
+        files = Path(os.environ["CUDABOX_CACHE"]).rglob("*")
+        made = (it for it in files if it.is_file() and f'"{it.name}"' not in lock)
+        size = sum(it.stat().st_size for it in made) / 1e9
+        label = f"{name}: cache beyond the downloads, GB"
+        return row(label, size, self.inspect(self.tag)[0])
+
     def remove_images(self) -> None:
         while self.image_ids:
             words = [self.docker, "rmi", self.image_ids.pop()]
@@ -97,6 +117,7 @@ def debian(builders: Builders) -> Iterator[Row]:
     peer = builders.build_peer("debian", "--no-cache", DEBIAN_MIRROR=mirror)
     yield row("debian: all cold, s", seconds(cold), peer)
     yield builders.sizes("debian")
+    yield builders.cache_size("debian")
     builders.remove_images()
     warm = builders.build_with_cudabox(DEBIAN)
     yield row("debian: cache warm, Docker empty, s", seconds(warm), peer)
@@ -118,18 +139,31 @@ def with_large_cache(builders: Builders, recipe: str) -> Iterator[Row]:
     )
 
 
-def torch(builders: Builders) -> Iterator[Row]:
-    names = ["UBUNTU_MIRROR", "NVIDIA_MIRROR", "PYTHON_INDEX"]
-    values = {name: os.environ[f"CUDABOX_{name}"] for name in names}
+def torch_peer_values(builders: Builders) -> dict[str, str]:
     shutil.copy(os.environ["CUDABOX_KEYRING"], builders.folder / "context/keys.asc")
-    cold = builders.build_with_cudabox(TORCH)
-    yield row(
-        "torch: all cold, s",
-        seconds(cold),
-        builders.build_peer("torch", "--no-cache", **values),
-    )
+    names = ["UBUNTU_MIRROR", "NVIDIA_MIRROR", "PYTHON_INDEX"]
+    return {name: os.environ[f"CUDABOX_{name}"] for name in names}
+
+
+def cold(builders: Builders) -> Iterator[Row]:
+    values = torch_peer_values(builders)
+    build = builders.build_with_cudabox(TORCH)
+    peer = builders.build_peer("torch", "--no-cache", **values)
+    yield row("torch: all cold, s", seconds(build), peer)
     yield builders.sizes("torch")
-    yield row("torch: peak memory, MB", cold.megabytes, None)
+    yield builders.cache_size("torch")
+    yield row("torch: peak memory, MB", build.megabytes, None)
+    layout = builders.folder / "layout"
+    export = measure(builders.cudabox("export", "oci", f"--out={layout}"))
+    yield row("torch: export oci, beside the peer's build, s", seconds(export), peer)
+    size = sum(it.stat().st_size for it in layout.glob("blobs/sha256/*"))
+    yield row("torch: compressed size, GB", size / 1e9, None)
+    shutil.rmtree(layout)
+
+
+def torch(builders: Builders) -> Iterator[Row]:
+    yield from cold(builders)
+    values = torch_peer_values(builders)
     yield builders.unchanged("torch")
     verified = measure(builders.cudabox("verify"))
     yield row("torch: verify, s", seconds(verified), None)
@@ -146,6 +180,78 @@ def torch(builders: Builders) -> Iterator[Row]:
         new = set(builders.inspect(builders.tag)[1]) - set(layers)
         size = sum((cache / it.removeprefix("sha256:")).stat().st_size for it in new)
         yield row(f"torch: one more {kind} package, MB of new layers", size / 1e6, None)
+    builders.remove_images()
+    warm = builders.build_with_cudabox(TORCH)
+    yield row("torch: cache warm, Docker empty, s", seconds(warm), None)
+
+
+@contextmanager
+def loopback_registry(folder: Path) -> Iterator[str]:
+    """Runs a registry, and yields its address."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    storage = {"filesystem": {"rootdirectory": str(folder / "registry")}}
+    config = {"version": 0.1, "storage": storage, "http": {"addr": address}}
+    (folder / "registry.yaml").write_text(json.dumps(config))
+    words = ["docker-registry", "serve", str(folder / "registry.yaml")]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(words, stdout=quiet, stderr=quiet) as registry:
+        try:
+            yield address
+        finally:
+            registry.terminate()
+
+
+def publish(builders: Builders) -> Iterator[Row]:
+    """`publish` always runs the checks, so their time is measured again and taken off."""
+    values = torch_peer_values(builders)
+    with loopback_registry(builders.folder) as registry:
+        builders.write_recipe(TORCH)
+        flags = [f"--to={registry}/ours", "--allow-untested"]
+        whole = seconds(
+            builders.build(builders.cudabox("publish", *flags), builders.tag)
+        )
+        checks = seconds(measure(builders.cudabox("verify")))
+        peer = builders.build_peer("torch", "--no-cache", **values)
+        if peer:
+            name = f"{registry}/peer"
+            measure(Command([builders.docker, "tag", f"{builders.tag}:peer", name]))
+            peer += seconds(measure(Command([builders.docker, "push", name])))
+            measure(Command([builders.docker, "rmi", name]))
+    yield row("torch: recipe to registry, with the checks, s", whole, peer)
+    yield row("torch: recipe to registry, less the checks, s", whole - checks, peer)
+
+
+def cpu_seconds(command: Command) -> float:
+    def used() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    before = used()
+    measure(command)
+    return used() - before
+
+
+def apptainer(builders: Builders) -> Iterator[Row]:
+    os.environ["CUDABOX_DEBIAN_MIRROR"] = planning.debian_mirror() or ""
+    builders.build_with_cudabox(QUICKSTART.read_text().replace("base: bootstrap", ""))
+    layout, ours, theirs = (builders.folder / it for it in ["layout", "a.sif", "b.sif"])
+    measure(builders.cudabox("export", "oci", f"--out={layout}"))
+    export = builders.cudabox("export", "apptainer", f"--out={ours}")
+    peer = Command(["apptainer", "build", "--disable-cache", theirs, f"oci:{layout}"])
+    yield row("quickstart: export apptainer, CPU-s", *map(cpu_seconds, (export, peer)))
+    sizes = (it.stat().st_size / 1e6 for it in (ours, theirs))
+    yield row("quickstart: SIF size, MB", *sizes)
+
+
+# Each benchmark that builds, and its base image.
+BENCHMARKS = {
+    "debian": (debian, "debian:12"),
+    "cold": (cold, "ubuntu:24.04"),
+    "torch": (torch, "ubuntu:24.04"),
+    "publish": (publish, "ubuntu:24.04"),
+    "apptainer": (apptainer, "bootstrap"),
+}
 
 
 def run_benchmark(name: str, args: argparse.Namespace) -> Iterator[Row]:
@@ -153,8 +259,7 @@ def run_benchmark(name: str, args: argparse.Namespace) -> Iterator[Row]:
         for plan in [planning.render, planning.lock, planning.scaling]:
             yield from plan(args.binary)
         return
-    benchmarks = {"debian": (debian, "debian:12"), "torch": (torch, "ubuntu:24.04")}
-    benchmark, base = benchmarks[name]
+    benchmark, base = BENCHMARKS[name]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CUDABOX_CACHE"] = f"{folder}/cache"
         Path(folder, "context").mkdir()
@@ -167,26 +272,40 @@ def run_benchmark(name: str, args: argparse.Namespace) -> Iterator[Row]:
             builders.remove_images()
 
 
+def with_medians(rows: Iterable[Row]) -> Iterator[Row]:
+    """Yields the rows, and then the medians of those that were measured more than once."""
+    by_label: dict[str, list[Row]] = {}
+    for it in rows:
+        by_label.setdefault(it.label, []).append(it)
+        yield it
+    for label, same in by_label.items():
+        if len(same) > 1:
+            columns = zip(*((it.cudabox, it.peer, it.ratio) for it in same))
+            known = ([it for it in column if it is not None] for column in columns)
+            medians = (statistics.median(it) if it else None for it in known)
+            yield Row(f"median: {label}", *medians)
+
+
 def print_rows(rows: Iterable[Row]) -> None:
-    print(f"{'':56}{'cudabox':>10}{'peer':>10}{'ratio':>10}")
+    print(f"{'':60}{'cudabox':>10}{'peer':>10}{'ratio':>10}")
     for label, *figures in rows:
         cells = ("-" if it is None else f"{it:.4g}" for it in figures)
-        print(f"{label:56}" + "".join(f"{it:>10}" for it in cells), flush=True)
+        print(f"{label:60}" + "".join(f"{it:>10}" for it in cells), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument(
-        "benchmarks", nargs="+", choices=["planning", "debian", "torch"]
-    )
+    parser.add_argument("benchmarks", nargs="+", choices=["planning", *BENCHMARKS])
+    parser.add_argument("--rounds", type=int, default=1, help="repeat each benchmark")
     parser.add_argument("--docker", default="docker", help="a client with BuildKit")
     parser.add_argument(
         "--alone", action="store_true", help="leave the peer's builds out"
     )
     args = parser.parse_args()
     os.environ["DOCKER_BUILDKIT"] = "1"
-    print_rows(it for name in args.benchmarks for it in run_benchmark(name, args))
+    names = args.benchmarks * args.rounds
+    print_rows(with_medians(it for name in names for it in run_benchmark(name, args)))
 
 
 if __name__ == "__main__":
