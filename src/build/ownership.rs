@@ -9,7 +9,7 @@ use crate::model::{ImageRef, Result};
 
 /// The last history entry of every image from the layer builder, which is cudabox's default
 /// builder. Existing images are recognised by this text, so it must not change.
-pub(super) const LAST_LAYER_TITLE: &str = "What this image was made from";
+pub const LAST_LAYER_TITLE: &str = "What this image was made from";
 
 /// Returns whether a build must not use this name. That is so if an image that cudabox did not
 /// build has the name. It is also so for the names that other builds rely on: cudabox's internal
@@ -36,7 +36,7 @@ pub async fn is_protected_tag(context: &Context, name: &ImageRef) -> Result<bool
 ///
 /// An image built `FROM` one of cudabox's inherits [`KEY_LABEL`], so the last history entry is
 /// checked too. The Dockerfile builder's last instruction is the one that sets that label.
-pub(super) async fn is_built_by_cudabox(context: &Context, image: &DockerImage) -> Result<bool> {
+pub async fn is_built_by_cudabox(context: &Context, image: &DockerImage) -> Result<bool> {
     if !image.labels.contains_key(KEY_LABEL) {
         return Ok(false);
     }

@@ -75,7 +75,7 @@ impl ImageAttachment {
         date: Timestamp,
     ) -> Result<()> {
         let image_digest = image.digest();
-        if self.is_attached(registry, image_digest).await {
+        if self.is_attached(registry, image_digest).await? {
             tracing::debug!(file = self.file_name, "the file is already attached");
             return Ok(());
         }
@@ -93,7 +93,7 @@ impl ImageAttachment {
             )
             .await?;
 
-        if !self.is_attached(registry, image_digest).await {
+        if !self.is_attached(registry, image_digest).await? {
             // The registry did not list the new attachment by itself, so it has no referrers API.
             add_to_referrers_tag(registry, image_digest, &manifest).await?;
         }
@@ -124,13 +124,12 @@ impl ImageAttachment {
         }
     }
 
-    async fn is_attached(&self, registry: &RegistryClient, image: Digest) -> bool {
+    async fn is_attached(&self, registry: &RegistryClient, image: Digest) -> Result<bool> {
         let digest = self.descriptor().digest.to_string();
-        let referrers = registry.referrers(image).await;
-        referrers
-            .into_iter()
-            .filter_map(|referrer| referrer.annotations)
-            .any(|annotations| annotations.get(CONTENT_ANNOTATION) == Some(&digest))
+        let referrers = registry.referrers(image).await?;
+        Ok(referrers
+            .iter()
+            .any(|referrer| referrer.annotations.get(CONTENT_ANNOTATION) == Some(&digest)))
     }
 }
 
@@ -141,7 +140,7 @@ async fn add_to_referrers_tag(
     image: Digest,
     attachment: &OciManifest,
 ) -> Result<()> {
-    let tag = image.to_string().replace(':', "-");
+    let tag = image.referrers_tag();
     let index = match registry.pull_manifest(&tag).await? {
         None => OciIndex::default(),
         Some(bytes) => serde_json::from_slice(&bytes)

@@ -165,7 +165,7 @@ async fn file_differences(
     }
     for (id, layer) in published_ids.iter().zip(published_layers) {
         if !local_ids.contains(id) {
-            let extension = compression_extension(&layer.media_type);
+            let extension = layer.compression_extension();
             let files = registry
                 .read_blob(layer, move |reader| {
                     read_layer(decompress(extension, reader)?)
@@ -190,17 +190,6 @@ fn read_layer(tar: impl Read) -> io::Result<LayerListing<ComparedFile>> {
     LayerListing::read(Archive::new(tar).entries()?, |_, entry| {
         ComparedFile::read(entry).map(Some)
     })
-}
-
-/// Returns the file extension that stands for a layer's compression.
-fn compression_extension(media_type: &str) -> &'static str {
-    if media_type.ends_with("gzip") {
-        "gz"
-    } else if media_type.ends_with("zstd") {
-        "zst"
-    } else {
-        "tar"
-    }
 }
 
 /// Lists the keys that only one map has, and those for which `describe` reports a difference.

@@ -11,11 +11,12 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::model::{Blob, Sha256, serde_as_text};
+use crate::model::{Blob, LogError, Sha256, serde_as_text};
 
 pub const MANIFEST_MEDIA_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const INDEX_MEDIA_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const CONFIG_MEDIA_TYPE: &str = "application/vnd.oci.image.config.v1+json";
+const DOCKER_CONFIG_MEDIA_TYPE: &str = "application/vnd.docker.container.image.v1+json";
 const LAYER_MEDIA_TYPE: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 
 /// An OCI digest, written `sha256:HEX`.
@@ -23,6 +24,13 @@ const LAYER_MEDIA_TYPE: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 pub struct Digest(pub Sha256);
 
 serde_as_text!(Digest);
+
+impl Digest {
+    /// Returns the tag under which a registry with no referrers API lists this image's attachments.
+    pub fn referrers_tag(self) -> String {
+        format!("sha256-{}", self.0)
+    }
+}
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -52,9 +60,36 @@ pub struct Descriptor {
     pub artifact_type: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub annotations: BTreeMap<String, String>,
+    /// The system that an image in an index is for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub platform: Option<OciPlatform>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OciPlatform {
+    pub architecture: String,
+    pub os: String,
 }
 
 impl Descriptor {
+    pub fn blob(&self) -> Blob {
+        Blob {
+            size: self.size,
+            sha256: self.digest.0,
+        }
+    }
+
+    /// Returns the file extension that stands for a layer's compression.
+    pub fn compression_extension(&self) -> &'static str {
+        if self.media_type.ends_with("gzip") {
+            "gz"
+        } else if self.media_type.ends_with("zstd") {
+            "zst"
+        } else {
+            "tar"
+        }
+    }
+
     pub fn new(media_type: &str, Blob { size, sha256 }: Blob) -> Self {
         Self {
             media_type: media_type.into(),
@@ -62,6 +97,7 @@ impl Descriptor {
             size,
             artifact_type: None,
             annotations: BTreeMap::new(),
+            platform: None,
         }
     }
 }
@@ -106,6 +142,13 @@ impl OciManifest {
             Descriptor::new(CONFIG_MEDIA_TYPE, Blob::of(config)),
             layers.collect(),
         )
+    }
+
+    /// Returns whether this describes a container image, and not a signature or another artifact.
+    pub fn is_image(&self) -> bool {
+        let config_type = self.config.media_type.as_str();
+        self.artifact_type.is_none()
+            && [CONFIG_MEDIA_TYPE, DOCKER_CONFIG_MEDIA_TYPE].contains(&config_type)
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -154,6 +197,13 @@ impl Default for OciIndex {
 }
 
 impl OciIndex {
+    /// Returns the entries, without any that cudabox cannot read, such as one with a SHA-512 digest.
+    pub fn descriptors(&self) -> impl Iterator<Item = Descriptor> {
+        self.manifests
+            .iter()
+            .filter_map(|entry| Descriptor::deserialize(entry).ok_or_log("read an index's entry"))
+    }
+
     /// Adds `entry`, replacing any entry that has the same value for the annotation
     /// `annotation_key`.
     pub fn with_entry(mut self, entry: &Descriptor, annotation_key: &str) -> Self {

@@ -16,6 +16,7 @@ mod gzip;
 mod layer_files;
 mod layout;
 mod manifest;
+mod published;
 mod registry;
 mod registry_error;
 pub mod sbom;
@@ -27,6 +28,7 @@ use serde::Serialize;
 pub use compare::ImageDifference;
 pub use layout::write_layout;
 pub use manifest::Digest;
+pub use published::PublishedImage;
 pub use registry::RegistryClient;
 pub use tags::{ImageRepository, TagTemplate, expand_tags};
 

@@ -83,6 +83,10 @@ pub fn explain(repository: &ImageRepository, action: &str, error: &OciDistributi
     let message = format!("cannot {action} {repository}: {reason}");
     let fix = match http_status(error) {
         Some(401 | 403) => return access_denied(repository, &message),
+        Some(429) => format!(
+            "the registry limits the rate of requests: try again later, or run `docker login \
+             {host}`, which often raises the limit"
+        ),
         Some(413) => "raise the request size limit of the proxy in front of the registry".into(),
         Some(_) if !is_transient(error) => {
             "check the repository's name, and that it accepts OCI images".into()

@@ -41,6 +41,13 @@ pub struct ImageRepository {
 }
 
 impl ImageRepository {
+    /// Returns the repository that an image's reference points into.
+    pub fn of(image: &ImageRef) -> Result<Self> {
+        image.repository().parse().map_err(|why: String| {
+            Error::input(format!("{image} is not the name of an image"), why)
+        })
+    }
+
     pub fn reference(&self) -> &ImageRef {
         &self.reference
     }

@@ -3,8 +3,10 @@
 //!
 //! `Store` is cudabox's cache on disk, and a `Blob` is the hash and size of a file.
 
+mod reading;
+
 use std::collections::HashMap;
-use std::io::{self, Read};
+use std::io;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -15,36 +17,36 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::OciDistributionError;
-use oci_client::manifest::ImageIndexEntry;
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
 use reqwest::header::HeaderValue;
-use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use tokio_util::io::ReaderStream;
 
-use super::manifest::{Descriptor, Digest, INDEX_MEDIA_TYPE, MANIFEST_MEDIA_TYPE};
+use super::manifest::Digest;
 use super::registry_error::{explain, http_status, is_transient};
 use super::tags::ImageRepository;
 use crate::host::docker::registry_access;
 use crate::host::store::{Store, run_blocking};
 use crate::host::{Context, Terminal};
 use crate::model::{Blob, LogError, Result};
+use reading::RegistryReader;
 
 /// How long a request may transfer nothing before it fails. A registry may take minutes to check a
 /// large upload after its last byte.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_RETRIES: usize = 4;
-const ACCEPTED_MEDIA_TYPES: [&str; 4] = [
-    MANIFEST_MEDIA_TYPE,
-    INDEX_MEDIA_TYPE,
-    "application/vnd.docker.distribution.manifest.v2+json",
-    "application/vnd.docker.distribution.manifest.list.v2+json",
-];
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// The longest pause that a registry may ask for. Docker Hub's limits can last for hours.
+const MAX_PAUSE: Duration = Duration::from_secs(60);
+/// How much longer the delays are after a rate limit that does not say how long it lasts.
+const RATE_LIMIT_FACTOR: u32 = 4;
 
 /// An authenticated connection to one repository.
 pub struct RegistryClient {
     pub repository: ImageRepository,
     oci_reference: Reference,
     client: Client,
+    reader: RegistryReader,
     store: Store,
     terminal: Terminal,
     /// A lock for each layer, so that images that are pushed at once upload a shared layer only
@@ -72,12 +74,14 @@ impl RegistryClient {
             },
             // Upload each blob in one request, and not in chunks.
             use_monolithic_push: true,
-            connect_timeout: Some(Duration::from_secs(15)),
+            connect_timeout: Some(CONNECT_TIMEOUT),
             ..docker_client_config
         };
         let registry = Self {
             repository: repository.clone(),
             oci_reference: repository.oci_reference().clone(),
+            reader: RegistryReader::new(repository.oci_reference(), &config, login)
+                .map_err(|error| explain(repository, "log in to", &error))?,
             client: Client::try_from(config)
                 .map_err(|error| explain(repository, "log in to", &error))?,
             store: context.store.clone(),
@@ -92,10 +96,7 @@ impl RegistryClient {
         };
         let log_in = async |_| {
             tracing::debug!(%repository, will_push, "logging in to the registry");
-            registry
-                .client
-                .auth(&registry.oci_reference, &login, operation)
-                .await?;
+            registry.log_in(operation).await?;
             // A registry checks a password only when a request needs it, so an arbitrary blob is
             // looked up.
             registry.blob_exists(&Blob::of(b"{}")).await
@@ -131,30 +132,37 @@ impl RegistryClient {
                 explain(&self.repository, action, error).finding.message,
             );
         };
+        // A rate limit gets all the retries even where other failures are reported early.
+        let mut failure_count = 0;
+        let choose_delay = |error: &OciDistributionError, delay: Option<Duration>| {
+            failure_count += 1;
+            match self.reader.remaining_pause() {
+                Some(pause) if pause > MAX_PAUSE => None,
+                Some(pause) => delay.map(|delay| delay.max(pause)),
+                None if http_status(error) == Some(429) => {
+                    delay.map(|delay| delay * RATE_LIMIT_FACTOR)
+                }
+                None => delay.filter(|_| failure_count <= max_retries),
+            }
+        };
 
         let backoff = ExponentialBuilder::new()
             .with_min_delay(Duration::from_secs(1))
-            .with_max_times(max_retries);
+            .with_max_times(MAX_RETRIES);
         let result = attempt
             .retry(backoff)
             .when(is_transient)
+            .adjust(choose_delay)
             .notify(report_retry)
             .await;
-        result.map_err(|error| explain(&self.repository, action, &error))
-    }
-
-    /// Looks up a blob with a single request. [`Self::has_blob`] adds retries.
-    async fn blob_exists(&self, blob: &Blob) -> Result<bool, OciDistributionError> {
-        tracing::debug!(repository = %self.repository, blob = %blob.sha256, "looking up a blob");
-        match self
-            .client
-            .blob_exists(&self.oci_reference, &Digest(blob.sha256).to_string())
-            .await
-        {
-            // Some registries answer 403 for a repository that the first push will create.
-            Err(error) if http_status(&error) == Some(403) => Ok(false),
-            result => result,
-        }
+        result.map_err(|error| {
+            let mut error = explain(&self.repository, action, &error);
+            if let Some(pause) = self.reader.remaining_pause() {
+                let seconds = pause.as_secs() + 1;
+                error.finding.message += &format!("; it asks for a pause of {seconds} s");
+            }
+            error
+        })
     }
 
     pub async fn has_blob(&self, blob: &Blob) -> Result<bool> {
@@ -256,56 +264,5 @@ impl RegistryClient {
         };
         self.with_retries("push to", MAX_RETRIES, push).await?;
         Ok(())
-    }
-
-    /// Returns a manifest's bytes, or `None` if the registry does not have it.
-    pub async fn pull_manifest(&self, tag_or_digest: &str) -> Result<Option<Vec<u8>>> {
-        tracing::debug!(repository = %self.repository, tag_or_digest, "pulling a manifest");
-        let reference = self.reference(tag_or_digest);
-        // The client ignores this argument, and keeps the login that it was opened with.
-        let auth = RegistryAuth::Anonymous;
-        let pull = async |_| match self
-            .client
-            .pull_manifest_raw(&reference, &auth, &ACCEPTED_MEDIA_TYPES)
-            .await
-        {
-            Err(error) if http_status(&error) == Some(404) => Ok(None),
-            result => result.map(|(bytes, _)| Some(bytes.into())),
-        };
-        self.with_retries("read", MAX_RETRIES, pull).await
-    }
-
-    /// Lists the artifacts that are attached to an image. The list is empty if the registry cannot
-    /// list them.
-    pub async fn referrers(&self, image: Digest) -> Vec<ImageIndexEntry> {
-        tracing::debug!(repository = %self.repository, %image, "listing referrers");
-        let reference = self.reference(&image.to_string());
-        let pull = async |_| self.client.pull_referrers(&reference, None).await;
-        let index = self
-            .with_retries("read", MAX_RETRIES, pull)
-            .await
-            .ok_or_log("list the image's referrers");
-        index.map(|index| index.manifests).unwrap_or_default()
-    }
-
-    /// Downloads a blob and streams it to `read`, which runs again on each retry.
-    pub async fn read_blob<T: Send + 'static>(
-        &self,
-        blob: &Descriptor,
-        read: impl Fn(Box<dyn Read>) -> io::Result<T> + Copy + Send + 'static,
-    ) -> Result<T> {
-        let pull = async |transferred: BytesTransferred| {
-            tracing::debug!(repository = %self.repository, digest = %blob.digest, "pulling a blob");
-            let bytes = self
-                .client
-                .pull_blob_stream(&self.oci_reference, blob.digest.to_string().as_str())
-                .await?;
-            let bytes = bytes.inspect_ok(move |bytes| {
-                transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-            });
-            let reader = SyncIoBridge::new(StreamReader::new(bytes));
-            Ok(run_blocking(move || read(Box::new(reader))).await?)
-        };
-        self.with_retries("read", MAX_RETRIES, pull).await
     }
 }
