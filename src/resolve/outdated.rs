@@ -12,7 +12,7 @@ use super::python::{ExistingPackages, project_lock_name};
 use super::resolver::lock_preferring;
 use super::{Locker, Resolver, Upgrade};
 use crate::host::Context;
-use crate::model::{Cause, Finding, Result, Sha256, join_words};
+use crate::model::{Cause, Error, Finding, Result, Sha256, join_words};
 use crate::plan::lock::{Lock, LockEntryKind, LockedBase, PackageId, lock_inputs};
 use crate::recipe::{Base, Recipe};
 
@@ -148,7 +148,7 @@ pub async fn outdated(
             ..resolver
         };
         let updated = try_update(quiet, &trial_recipe, lock).await;
-        let warn = |error: crate::model::Error| {
+        let warn = |error: Error| {
             let message = format!("`lock --update` would fail: {}", error.finding.message);
             terminal.emit(Finding {
                 output: error.finding.output,

@@ -7,6 +7,7 @@ use super::check_up_to_date;
 use super::files::redist_archives;
 use crate::check;
 use crate::model::{RelativePath, SafeName};
+use crate::plan::LockedRecipe;
 use crate::plan::layers::{self, LayerFiles};
 use crate::plan::lock::{Lock, Lockfile, lock_inputs};
 use crate::recipe::Recipe;
@@ -69,6 +70,37 @@ async fn locks_of_formats_5_and_6_keep_their_conda_packages() {
         assert_eq!(
             Vec::from_iter(ordered.iter().map(|package| package.name.as_str())),
             ["cuda-version", "cuda-nvcc-impl", "python", "numpy", "pip"]
+        );
+
+        let copy = tempfile::NamedTempFile::new().unwrap();
+        locks.write(copy.path()).unwrap();
+        assert_eq!(fs::read(copy.path()).unwrap(), fs::read(&path).unwrap());
+    }
+}
+
+#[tokio::test]
+async fn locks_of_formats_7_and_8_keep_their_patches_and_dependencies() {
+    let formats = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats");
+    let recipe = Recipe::load(&formats.join("lock-7/cudabox.yaml"), &[]).unwrap();
+    for format in ["lock-7", "lock-8"] {
+        let path = formats.join(format).join("cudabox.yaml.lock");
+        let locks = Lockfile::read(&path).unwrap();
+        let lock = locks.of(&recipe).unwrap();
+        check_up_to_date(lock, &recipe).await.unwrap();
+        let chains = &lock.explain(&recipe, "libssl3")[0].chains;
+        assert_eq!(chains[1].names, ["curl", "libcurl4", "libssl3"]);
+
+        // The snapshot service has each version only as of a date when the archive had it.
+        let plan = LockedRecipe::new(recipe.clone(), lock.clone())
+            .plan(None)
+            .unwrap();
+        let pythons = plan.debs().filter(|deb| deb.name.as_str() == "python3.11");
+        assert_eq!(
+            Vec::from_iter(pythons.map(|deb| (deb.version.as_str(), plan.date_of(deb)))),
+            [
+                ("3.11.2-6+deb12u8", lock.debs_date.unwrap()),
+                ("3.11.2-6+deb12u9", lock.date)
+            ]
         );
 
         let copy = tempfile::NamedTempFile::new().unwrap();

@@ -28,7 +28,11 @@ pub struct UpgradeNames(Vec<String>);
 
 impl UpgradeNames {
     pub fn new(names: &[String]) -> Self {
-        Self(names.iter().map(|it| it.trim().to_lowercase()).collect())
+        // `outdated` lists a stage's package as `STAGE/NAME`.
+        let names = names
+            .iter()
+            .map(|name| name.split_once('/').map_or(name.as_str(), |(_, name)| name));
+        Self(names.map(|name| name.trim().to_lowercase()).collect())
     }
 
     fn has(&self, name: &str) -> bool {
@@ -60,7 +64,8 @@ impl UpgradeNames {
             known.extend(lock.versions().into_keys());
             known.extend(lock.base.as_ref().map(|_| "base".to_owned()));
             known.extend(lock.depends.wheel.keys().cloned());
-            known.extend(python_wheels(lock).map(|wheel| wheel.name.to_string()));
+            let wheels = lock.wheels.iter().chain(python_wheels(lock));
+            known.extend(wheels.map(|wheel| wheel.name.to_string()));
             let from_conda = conda_packages(lock).flat_map(|package| package.provides.keys());
             let in_groups = lock.work.iter().flat_map(|work| &work.extensions);
             known.extend((from_conda.chain(in_groups.map(|it| &it.name))).map(ToString::to_string));

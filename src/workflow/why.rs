@@ -1,5 +1,7 @@
 //! Explains why a recipe or an image has a package.
 
+use std::collections::BTreeSet;
+
 use super::locking::{LockedSubject, read_locked};
 use super::recipe_file::RecipeFile;
 use crate::host::Context;
@@ -47,7 +49,8 @@ pub async fn why(
 fn absence(lock: &Lock, name: &str, has_run_steps: bool) -> Finding {
     const MAX_SHOWN: usize = 5;
     let lowercase = name.trim().to_lowercase();
-    let names = Vec::from_iter(lock.packages().into_keys().map(|id| id.name));
+    let mut names = BTreeSet::from_iter(lock.packages().into_keys().map(|id| id.name));
+    names.extend(lock.wheels.iter().map(|wheel| wheel.name.to_string()));
     let containing = names.iter().filter(|it| it.contains(&lowercase));
     let mut similar = Vec::from_iter(containing.map(String::as_str).take(MAX_SHOWN));
     if similar.is_empty() {

@@ -121,7 +121,12 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
         table_terminal.print_result(format!("{path}: {}", outcome.summary));
     }
     let summary = prints_markdown.then(|| {
-        update_markdown(&path, &matrix, &successful_updates) + &held_back_markdown(&all_held_back)
+        let markdown = update_markdown(&path, &matrix, &successful_updates);
+        format!(
+            "{}\n{}",
+            markdown.trim_end(),
+            held_back_markdown(&all_held_back)
+        )
     });
     if let Some(summary) = &summary {
         terminal.print_result(summary);

@@ -110,15 +110,14 @@ fn to_json(explanation: PackageExplanation) -> ExplainedPackageJson {
 fn headline(package: &ExplainedPackageJson) -> String {
     let version = package.version.as_ref().map(|it| format!(" {it}"));
     let mut line = format!(
-        "{}{} ({}): ",
+        "{}{} ({})",
         package.name,
         version.unwrap_or_default(),
         package.kind
     );
-    line += &match package.size {
-        Some(size) => format!("{} to download", DecimalBytes(size)),
-        None => "nothing to download".into(),
-    };
+    if let Some(size) = package.size {
+        line += &format!(": {} to download", DecimalBytes(size));
+    }
     if let Some(total) = package
         .total_size
         .filter(|_| !package.sole_dependencies.is_empty())

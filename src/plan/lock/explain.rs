@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use pep508_rs::PackageName;
 
 use super::reasons::{Requester, direct_requests};
-use super::{ArtifactKind, Ecosystem, Lock, PackageId};
-use crate::plan::layers;
+use super::{ArtifactKind, Ecosystem, Lock, PackageId, Wheel};
+use crate::plan::layers::{self, VENV_LAYER};
 use crate::recipe::Recipe;
 
 type Edges = BTreeMap<PackageId, BTreeSet<PackageId>>;
@@ -40,7 +40,8 @@ pub struct PackageExplanation {
 }
 
 impl Lock {
-    /// Returns the packages of the image, as far as the lock knows them.
+    /// Returns the packages of the image, as far as the lock knows them. The wheels of CUDA's own
+    /// layers are left out, because the Python environment may have others of the same names.
     pub fn packages(&self) -> BTreeMap<PackageId, ImagePackage> {
         let without_file = |version: Option<String>| ImagePackage {
             version,
@@ -63,10 +64,11 @@ impl Lock {
             let ecosystem = match artifact.kind {
                 ArtifactKind::Deb(_) => Ecosystem::Deb,
                 ArtifactKind::Conda => Ecosystem::Conda,
+                ArtifactKind::Wheel if artifact.layer != Some(VENV_LAYER) => continue,
                 ArtifactKind::Wheel | ArtifactKind::Extension => Ecosystem::Wheel,
                 ArtifactKind::File | ArtifactKind::BuildTool | ArtifactKind::Download => continue,
             };
-            // A name occurs twice if a patch replaces a deb, or if two layers have one wheel.
+            // If a patch replaces a deb, the image's layers have both files.
             let package = packages.entry(ecosystem.id(artifact.name)).or_default();
             let size = package.size.unwrap_or_default();
             package.size = Some(size.saturating_add(artifact.blob.size));
@@ -99,7 +101,7 @@ impl Lock {
         // No line names the top of such a chain, so its layer is the best that can be said.
         let indirect_requester = |id: &PackageId| {
             let package = &packages[id];
-            let layer = package.layer.as_deref().unwrap_or(layers::VENV_LAYER);
+            let layer = package.layer.as_deref().unwrap_or(VENV_LAYER);
             match specs.iter().find(|spec| spec.name == layer) {
                 Some(spec) if package.size.is_some() => Requester::of_layer(recipe, spec),
                 _ => Requester::of_base(recipe),
@@ -129,21 +131,39 @@ impl Lock {
             let roots = requests.iter().map(|(id, _)| id);
             let sole = sole_dependencies(&edges, roots, &id).into_iter();
             let sole = sole.filter_map(|id| Some((id.name.clone(), packages.get(id)?.size?)));
-            let is_in_venv = |wheel: &super::Wheel| {
-                wheel.layer == layers::VENV_LAYER && wheel.name.as_ref() == id.name
-            };
-            let is_toolkit_wheel = id.ecosystem == Ecosystem::Wheel
-                && packages[&id].layer.is_some()
-                && !self.wheels.iter().any(is_in_venv);
             PackageExplanation {
                 package: packages[&id].clone(),
                 chains,
                 sole_dependencies: sole.collect(),
-                is_complete: edges.contains_key(&id) || is_toolkit_wheel,
+                is_complete: edges.contains_key(&id),
                 id,
             }
         };
-        self.packages_named(name).into_iter().map(explain).collect()
+        let named = self.packages_named(name).into_iter();
+        let mut explanations = Vec::from_iter(named.map(explain));
+
+        let python_name = name.trim().parse::<PackageName>();
+        for spec in specs.iter().filter(|spec| spec.name != VENV_LAYER) {
+            let is_meant =
+                |it: &&Wheel| it.layer == spec.name && python_name.as_ref() == Ok(&it.name);
+            explanations.extend(self.wheels.iter().find(is_meant).map(|wheel| {
+                PackageExplanation {
+                    id: Ecosystem::Wheel.id(&wheel.name),
+                    package: ImagePackage {
+                        version: Some(wheel.version.to_string()),
+                        size: Some(wheel.blob.size),
+                        layer: None,
+                    },
+                    chains: vec![DependencyChain {
+                        requester: Requester::of_layer(recipe, spec),
+                        names: vec![wheel.name.to_string()],
+                    }],
+                    sole_dependencies: Vec::new(),
+                    is_complete: true,
+                }
+            }));
+        }
+        explanations
     }
 }
 

@@ -61,9 +61,6 @@ pub fn direct_requests(recipe: &Recipe, lock: &Lock, stack: &Stack) -> Vec<(Pack
                 });
                 requests.push((lock.python_package_id(line.name.as_ref()), requester));
             }
-        } else {
-            let wheels = lock.wheels.iter().filter(|wheel| wheel.layer == spec.name);
-            requests.extend(wheels.map(|it| (Ecosystem::Wheel.id(&it.name), of_layer.clone())));
         }
     }
     for extension in &recipe.extensions {

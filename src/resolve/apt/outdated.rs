@@ -136,7 +136,9 @@ impl Locker<'_> {
         if reasons.is_empty() {
             reasons = trial.reported_reasons("cuda");
         }
-        Some(package.held_by(reasons, || format!("`from: {}`", requested.from)))
+        Some(package.held_by(reasons, || {
+            format!("what `from: {}` offers", requested.from)
+        }))
     }
 
     /// Returns what the compatibility rules would say against this toolkit, such as that a target's

@@ -9,7 +9,7 @@ use super::layering::lock_entry;
 use super::{AptProblem, AptSolution, DebSources, PackageIndex, solve};
 use crate::formats::deb::{DebPackage, Origin, Relation};
 use crate::model::{Cause, DebVersion, Error, Finding, LogError, Result, join_words};
-use crate::plan::layers::SECURITY_LAYER;
+use crate::plan::layers::{SECURITY_LAYER, layer_specs};
 use crate::plan::lock::{Deb, DependencyNames, Lock};
 use crate::recipe::Recipe;
 use crate::resolve::Locker;
@@ -32,7 +32,7 @@ impl Locker<'_> {
         installed: &AptSolution<'s>,
         request: PatchRequest,
     ) -> Result<(Vec<Deb>, AptSolution<'s>)> {
-        let is_held = |package: &DebPackage| is_held(self.recipe, package);
+        let is_held = |package: &DebPackage| is_held(self.recipe, &sources.index, package);
         let (solution, refused) = solve_patches(&sources.index, installed, is_held, request);
         if !refused.is_empty() {
             let message = format!("cannot update to {}", join_words(refused, "or"));
@@ -51,7 +51,7 @@ impl Locker<'_> {
     /// Returns `lock` with other patches. Nothing else moves, even if the mirror has lost it.
     pub async fn repatch(&self, lock: &Lock, request: PatchRequest<'_>) -> Result<Lock> {
         let stack = lock.verdict(self.recipe).stack;
-        let specs = crate::plan::layers::layer_specs(self.recipe, &stack);
+        let specs = layer_specs(self.recipe, &stack);
         let mut sources = self.read_deb_sources(&stack, &specs).await?;
         if sources.base != lock.base {
             let message = "the locked base image is no longer available, so it cannot be patched";
@@ -125,9 +125,9 @@ fn find_locked<'a>(index: &'a PackageIndex, deb: &Deb) -> Option<&'a DebPackage>
 }
 
 /// Returns whether no patch may replace the package: it is pinned, or is a part of CUDA.
-fn is_held(recipe: &Recipe, package: &DebPackage) -> bool {
-    let is_in_distro_toolkit =
-        (package.file.as_ref()).is_some_and(|(path, _)| path.contains("/nvidia-cuda-toolkit/"));
+fn is_held(recipe: &Recipe, index: &PackageIndex, package: &DebPackage) -> bool {
+    let mut files = index.versions(&package.name).iter().flat_map(|it| &it.file);
+    let is_in_distro_toolkit = files.any(|(path, _)| path.contains("/nvidia-cuda-toolkit/"));
     package.origin.is_from_nvidia()
         || is_in_distro_toolkit
         || (recipe.apt.iter()).any(|pin| pin.name == package.name && pin.version.is_some())
