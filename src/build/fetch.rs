@@ -141,7 +141,7 @@ async fn locate_debs(
             downloads.push(Download::new(deb.blob, source.url.join(path)));
         } else {
             // `plan.created` is the date of the lock.
-            let snapshots = snapshot_urls(settings, deb.source, plan.created);
+            let snapshots = snapshot_urls(settings, deb.source, plan.date_of(deb));
             // Mirrors drop old versions, so the distribution's dated snapshots serve as a fallback.
             let fallback_urls = snapshots
                 .into_iter()
