@@ -22,7 +22,7 @@ use crate::build::ownership::LAST_LAYER_TITLE;
 use crate::formats::deb::Origin;
 use crate::model::{Blob, CacheKey, Ident, Result};
 use crate::plan::dockerfile::{ContextContent, ContextInput, cached};
-use crate::plan::layers::{Asset, DuplicateLibraries, LOCAL_LAYER, SECURITY_LAYER};
+use crate::plan::layers::{Asset, DuplicateLibraries, LOCAL_LAYER};
 use crate::plan::lock::Deb;
 use crate::plan::{ImagePlan, Layer, StageOutputs};
 use crate::recipe::EnvValue;
@@ -289,12 +289,6 @@ fn layer_spec(
     script.commands.extend(commands);
     script.inputs.extend(inputs);
 
-    // A security update replaces files of the layers below, which only dpkg can do.
-    let min_large_size = if layer.spec.name == SECURITY_LAYER {
-        u64::MAX
-    } else {
-        min_large_size
-    };
     let kind = if let Some(conda) = &layer.conda {
         TaskKind::Conda(CondaLayers::new(conda, min_large_size))
     } else if layer.is_only_wheels() {
