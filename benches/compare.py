@@ -6,8 +6,9 @@ needs 60 GB, and the variables CUDABOX_UBUNTU_MIRROR, CUDABOX_NVIDIA_MIRROR, CUD
 and CUDABOX_KEYRING, whose values the peer is given too. Use a Docker daemon that holds no image
 from cudabox, or cudabox's builds are not cold. BuildKit's cache is left for you to prune.
 
-`cold` is the first part of `torch`, which is worth repeating with `--rounds`. `publish` takes the
-same image to a registry on loopback, and needs `docker-registry`. `apptainer` needs `apptainer`.
+`debian-cold` and `torch-cold` are the first parts of those two, and are worth repeating with
+`--rounds`. `publish` takes the image of `torch` to a registry on loopback, and needs
+`docker-registry`. `apptainer` needs `apptainer`.
 """
 
 import argparse
@@ -111,17 +112,21 @@ def seconds(spent: Cost) -> float:
     return spent.milliseconds / 1000
 
 
-def debian(builders: Builders) -> Iterator[Row]:
+def debian_cold(builders: Builders) -> Iterator[Row]:
     mirror = os.environ["CUDABOX_DEBIAN_MIRROR"] = planning.debian_mirror() or ""
     cold = builders.build_with_cudabox(DEBIAN)
     peer = builders.build_peer("debian", "--no-cache", DEBIAN_MIRROR=mirror)
     yield row("debian: all cold, s", seconds(cold), peer)
     yield builders.sizes("debian")
     yield builders.cache_size("debian")
+    yield row("debian: peak memory, MB", cold.megabytes, None)
+
+
+def debian(builders: Builders) -> Iterator[Row]:
+    yield from debian_cold(builders)
     builders.remove_images()
     warm = builders.build_with_cudabox(DEBIAN)
-    yield row("debian: cache warm, Docker empty, s", seconds(warm), peer)
-    yield row("debian: peak memory, MB", max(cold.megabytes, warm.megabytes), None)
+    yield row("debian: cache warm, Docker empty, s", seconds(warm), None)
     yield builders.unchanged("debian")
     yield from with_large_cache(builders, DEBIAN)
 
@@ -145,7 +150,7 @@ def torch_peer_values(builders: Builders) -> dict[str, str]:
     return {name: os.environ[f"CUDABOX_{name}"] for name in names}
 
 
-def cold(builders: Builders) -> Iterator[Row]:
+def torch_cold(builders: Builders) -> Iterator[Row]:
     values = torch_peer_values(builders)
     build = builders.build_with_cudabox(TORCH)
     peer = builders.build_peer("torch", "--no-cache", **values)
@@ -162,7 +167,7 @@ def cold(builders: Builders) -> Iterator[Row]:
 
 
 def torch(builders: Builders) -> Iterator[Row]:
-    yield from cold(builders)
+    yield from torch_cold(builders)
     values = torch_peer_values(builders)
     yield builders.unchanged("torch")
     verified = measure(builders.cudabox("verify"))
@@ -247,7 +252,8 @@ def apptainer(builders: Builders) -> Iterator[Row]:
 # Each benchmark that builds, and its base image.
 BENCHMARKS = {
     "debian": (debian, "debian:12"),
-    "cold": (cold, "ubuntu:24.04"),
+    "debian-cold": (debian_cold, "debian:12"),
+    "torch-cold": (torch_cold, "ubuntu:24.04"),
     "torch": (torch, "ubuntu:24.04"),
     "publish": (publish, "ubuntu:24.04"),
     "apptainer": (apptainer, "bootstrap"),

@@ -26,6 +26,7 @@ mod exporting;
 mod extensions;
 mod faults;
 mod install_methods;
+mod layer_order;
 mod layers;
 mod leaks;
 mod licences;

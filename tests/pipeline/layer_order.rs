@@ -1,0 +1,96 @@
+//! Tests that the layers of large packages go below those of scripts, and that Docker loads them in
+//! the background.
+
+use tempfile::TempDir;
+
+use crate::layers::layer_ids;
+use crate::project::{Outcome, Project, sh};
+use crate::skip::lacks_docker;
+use crate::{nvidia, python};
+
+/// A shell function that prints 10.1 MB which depend only on its argument and do not compress.
+const BULK: &str = r#"
+    bulk() { python3 -c "import random, sys; sys.stdout.buffer.write(random.Random('$1').randbytes(10100000))"; }"#;
+
+/// A script that builds a cuBLAS laid out as NVIDIA's is, and a large package for the `apt` list.
+const DEBS: &str = r#"
+    start() {
+        mkdir -p $1/DEBIAN && cd $1
+        printf 'Package: %s\nVersion: %s\nArchitecture: all\nMaintainer: test\nDescription: test\n' $1 $2 > DEBIAN/control
+    }
+    pack() { dpkg-deb -Znone --root-owner-group --build . "$out" >&2 && cd ..; }
+
+    start libcublas-12-9 12.9.37.1-1
+    lib=usr/local/cuda-12.9/lib64
+    mkdir -p $lib && bulk twin > $lib/libtwin.so.1.2 && ln -s libtwin.so.1.2 $lib/libtwin.so.1
+    pack
+
+    start extra 1
+    mkdir -p usr/lib && bulk extra > usr/lib/extra
+    pack"#;
+
+const WHEEL: &str = r#"
+    mkdir -p nvidia/twin/lib
+    bulk twin > nvidia/twin/lib/libtwin.so.1 && bulk own > nvidia/twin/lib/libown.so.1
+    echo 'def where(): return where.__code__.co_filename' > nvidia/twin/__init__.py"#;
+
+#[test]
+fn large_packages_go_below_the_scripts_and_are_loaded_meanwhile() {
+    if lacks_docker() {
+        return;
+    }
+    let project = Project::with_stand_ins("");
+    let (server, name) = (&project.server, &project.name);
+    let repository = nvidia::repository(server);
+    nvidia::publish_toolkit(&repository, "12.9.0", 37);
+    let script = format!("umask 022; out={}{BULK}{DEBS}", repository.display());
+    sh(TempDir::new().unwrap().path(), &script);
+    nvidia::sign(server);
+    let tree = TempDir::new().unwrap();
+    sh(tree.path(), &format!("{BULK}{WHEEL}"));
+    python::publish_with_files(server, "simple", "nvidia-twin", "1.0", &[], &tree);
+    let base = project.build_base_with("python3-venv ca-certificates");
+    let recipe = format!(
+        "os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}\npip: [nvidia-twin]"
+    );
+    project.write_recipe(&recipe);
+
+    let mut build = project.command("build --no-verify");
+    let log = Outcome::of(&build.env("CUDABOX_LOG", "debug").output().unwrap()).exits(0);
+    assert!(log.text.contains("-preloaded into Docker"));
+    assert_eq!(
+        log.text
+            .matches("the unpacked files of nvidia-twin")
+            .count(),
+        1,
+        "the wheel's links were foreseen"
+    );
+
+    let history =
+        format!("docker history --no-trunc --human=false --format '{{{{.Size}}}}' {name}");
+    let history = sh("/".as_ref(), &history);
+    let megabytes = (history.lines().rev().skip(layer_ids(&base).len()))
+        .map(|size| size.parse::<u64>().unwrap() / 1_000_000);
+    assert_eq!(Vec::from_iter(megabytes.take(3)), [10, 10, 0]);
+
+    let folder = "/opt/venv/lib/python3.11/site-packages/nvidia/twin";
+    let script = format!(
+        "readlink {folder}/lib/libtwin.so.1
+        python -Bv -c 'import nvidia.twin' 2>&1 | grep -c 'twin/__pycache__.* matches'
+        python -Bc 'import nvidia.twin; print(nvidia.twin.where())'"
+    );
+    assert_eq!(
+        project.run_in_image("", &script),
+        format!("/usr/local/cuda-12.9/lib64/libtwin.so.1\n1\n{folder}/__init__.py\n")
+    );
+
+    // The recipe's own lists change often, so their packages stay on top.
+    let mut before = layer_ids(name);
+    before.pop();
+    project.write_recipe(&format!("{recipe}\napt: [extra, cuda-cudart-12-9]"));
+    project.run("build --no-verify").exits(0);
+    assert!(layer_ids(name).starts_with(&before));
+
+    let leftovers = format!("docker images -aq --filter label=cudabox.key=cudabox-packages:{name}");
+    assert_eq!(sh("/".as_ref(), &leftovers), "");
+}
