@@ -32,7 +32,7 @@ import planning
 from compare import TORCH, Builders, print_rows, seconds
 from planning import Row, measure, row
 
-SMALL = "os: debian 12\ncuda: {version: 13.0, from: wheels, profile: runtime}\n"
+SMALL = "os: debian 12\ncuda: {version: 13.0, from: wheels, profile: compiler}\n"
 
 
 @dataclass
@@ -66,6 +66,23 @@ IMAGES = {
 
 def run(*words: str | Path) -> str:
     return subprocess.check_output(words, text=True)
+
+
+def change_compiled_files(tree: Path) -> None:
+    """Changes each program and library harmlessly, as compiling them again would.
+
+    A file that keeps its content would not be in the new layer, which would flatter the result.
+    """
+    (tree / "DEBIAN/md5sums").unlink(missing_ok=True)
+    for path in tree.rglob("*"):
+        if path.is_symlink() or not path.is_file():
+            continue
+        content = path.read_bytes()
+        if content.startswith(b"\x7fELF"):
+            path.write_bytes(content + b"\0")
+        elif content.startswith(b"!<arch>\n") and len(content) > 36:
+            # These bytes are the date of the archive's first member.
+            path.write_bytes(content[:24] + b"1".ljust(12) + content[36:])
 
 
 class Overlay:
@@ -137,6 +154,7 @@ class Overlay:
             )
         control = re.sub(r"(?m)^Version: .*", r"\g<0>+fix", control)
         (tree / "DEBIAN/control").write_text(control)
+        change_compiled_files(tree)
         run("dpkg-deb", "-Zgzip", "-z1", "--build", tree, deb)
         shutil.rmtree(tree)
         content = deb.read_bytes()
