@@ -24,6 +24,8 @@ const MAX_IMAGES_NAMED: usize = 3;
 pub struct SpaceNeeds {
     /// The files that are still to be downloaded.
     pub downloads: u64,
+    /// The files that are to be unpacked into layers, whether or not they are downloaded.
+    pub packages: u64,
     /// The layers that are in the cache, and that Docker does not have.
     pub layers_to_load: u64,
 }
@@ -40,7 +42,7 @@ struct BuildDisk<'a> {
 impl BuildDisk<'_> {
     /// Returns a message if the build does not fit with layers of this size.
     fn shortage(&self, needs: SpaceNeeds, layer_percent: u64, qualifier: &str) -> Option<String> {
-        let new_layers = needs.downloads.saturating_mul(layer_percent) / 100;
+        let new_layers = needs.packages.saturating_mul(layer_percent) / 100;
         let in_engine = new_layers.saturating_add(needs.layers_to_load);
         let mut layers = in_engine.saturating_mul(self.engine_copies);
         let mut downloads = 0;
@@ -66,7 +68,7 @@ impl BuildDisk<'_> {
 
 /// Fails if the build cannot fit, and warns if it probably will not.
 pub async fn check(context: &Context, needs: SpaceNeeds) -> Result<()> {
-    if needs.downloads == 0 && needs.layers_to_load == 0 {
+    if needs.packages == 0 && needs.layers_to_load == 0 {
         return Ok(());
     }
     let engine = context.engine().await?;
@@ -79,14 +81,29 @@ pub async fn check(context: &Context, needs: SpaceNeeds) -> Result<()> {
         engine_copies,
     );
 
-    let shortage = |percent, qualifier| {
-        let mut disks = disks.iter();
-        disks.find_map(|disk| disk.shortage(needs, percent, qualifier))
+    // A package that was downloaded before may be unpacked already. Docker may have the layers too,
+    // and containerd may keep them in another folder.
+    let certain_needs = SpaceNeeds {
+        packages: needs.downloads,
+        ..needs
     };
-    if let Some(message) = shortage(LEAST_LAYER_PERCENT, "at least") {
+    let certain_shortage = disks.iter().find(|disk| disk.has_cache).and_then(|disk| {
+        let engine_copies = if keeps_archives {
+            0
+        } else {
+            disk.engine_copies
+        };
+        let disk = BuildDisk {
+            engine_copies,
+            ..*disk
+        };
+        disk.shortage(certain_needs, LEAST_LAYER_PERCENT, "at least")
+    });
+    if let Some(message) = certain_shortage {
         return Err(Error::external(Cause::Disk, message, advice(context).await));
     }
-    if let Some(message) = shortage(USUAL_LAYER_PERCENT, "about") {
+    let likely_shortage = |disk: &BuildDisk| disk.shortage(needs, USUAL_LAYER_PERCENT, "about");
+    if let Some(message) = disks.iter().find_map(likely_shortage) {
         let warning = Finding::warning(Cause::Disk, format!("the build may not fit: {message}"));
         context
             .terminal
@@ -163,6 +180,7 @@ mod tests {
         const GB: u64 = 1_000_000_000;
         let needs = SpaceNeeds {
             downloads: 4 * GB,
+            packages: 4 * GB,
             layers_to_load: GB,
         };
         let shortage = |free, has_cache, engine_copies| {

@@ -129,19 +129,14 @@ pub(super) async fn build(
     let run_and_finish = async {
         let running = run_tasks(request, &mut stack, &unpacker, remaining_tasks, &mut costs);
         // A failed download stops the build at once, rather than when a task needs the file.
-        let image = match tokio::try_join!(running, unpacker.downloads_in_progress.wait_for_all()) {
-            Ok(_) => stack.finish(key).await,
-            Err(error) => Err(error),
-        };
+        tokio::try_join!(running, unpacker.downloads_in_progress.wait_for_all())?;
+        let image = stack.finish(key).await?;
         preloader.stop();
-        image
+        Result::<_>::Ok(image)
     };
-    let (image, ()) = tokio::join!(
-        run_and_finish,
-        preloader.run(context, &mut preloaded, expected)
-    );
+    let preloading = preloader.run(context, &mut preloaded, expected).map(Ok);
+    let (image, ()) = tokio::try_join!(run_and_finish, preloading)?;
     preloaded.remove().await;
-    let image = image?;
     if let Some(order_key) = order_key {
         context.store.put_record(order_key, &image.layers)?;
     }
@@ -326,6 +321,10 @@ fn space_needs(context: &Context, stack: &LayerStack<'_>, tasks: &[Task]) -> Spa
         .map(|blob| context.store.missing_bytes(blob));
     SpaceNeeds {
         downloads: missing.fold(0, u64::saturating_add),
+        packages: downloads
+            .iter()
+            .map(|blob| blob.size)
+            .fold(0, u64::saturating_add),
         layers_to_load: stack.bytes_to_load(),
     }
 }

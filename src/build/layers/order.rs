@@ -21,7 +21,7 @@ use crate::plan::layers::{Component, SYSTEM_LAYER};
 /// and only the sizes in the lock, so that the order is the same on every machine.
 pub struct LoweringRule {
     min_large_size: u64,
-    /// The size of the downloads whose layers have not been lowered, and that a script has run on.
+    /// The size of the downloads whose layers have not been lowered.
     bytes_above: u64,
     has_toolkit_from_debs: bool,
 }
@@ -44,7 +44,7 @@ impl LoweringRule {
             ),
             // The layers of NVIDIA's wheels depend on the toolkit's files, which can be foreseen
             // only if they are in packages.
-            TaskKind::Wheels(_, Some(_)) if !self.has_toolkit_from_debs => return 0,
+            TaskKind::Wheels(_, Some(_)) if !self.has_toolkit_from_debs => (0, Vec::new()),
             TaskKind::Wheels(..) => {
                 let sizes = Vec::from_iter(layer.wheels.iter().map(|wheel| wheel.blob.size));
                 (
@@ -60,7 +60,8 @@ impl LoweringRule {
         // lowered packages changes. That pays only for packages that are larger and change rarely.
         let is_lowered = large_bytes / 2 > self.bytes_above && is_stable(layer);
 
-        if !layer.is_only_wheels() {
+        // A layer of wheels that is lowered leaves only small ones above, on which no script runs.
+        if !(layer.is_only_wheels() && is_lowered) {
             let lowered_bytes = if is_lowered { large_bytes } else { 0 };
             let added = download_size(layer).saturating_sub(lowered_bytes);
             self.bytes_above = self.bytes_above.saturating_add(added);

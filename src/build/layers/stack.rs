@@ -183,8 +183,11 @@ impl<'a> LayerStack<'a> {
             "layers of a task",
             (task.key, self.diff_ids(), environment, folder, mtimes),
         );
-        // Which of a task's layers may be lowered is part of its record.
-        if task.lowered_count > 0 || matches!(task.kind, TaskKind::Wheels(..)) {
+        // These tasks have keys of their own, because earlier releases gave them other layers, or
+        // did not record which may be lowered.
+        if task.lowered_count > 0
+            || matches!(task.kind, TaskKind::Wheels(..) | TaskKind::Bootstrap(_))
+        {
             return CacheKey::new("layers of a package task", (key, task.lowered_count));
         }
         key

@@ -10,12 +10,13 @@ use super::config;
 use super::stack::TitledLayer;
 use crate::build::contents::diff_ids;
 use crate::build::loader::ImageLoader;
-use crate::build::{BuildRequest, KEY_LABEL, unfinished_tag};
+use crate::build::{BuildRequest, KEY_LABEL, preloaded_tag, unfinished_tag};
 use crate::host::docker::{DockerImage, Engine, ImageId};
 use crate::model::{ImageRef, Result, Sha256};
 use crate::plan::ImagePlan;
 
-/// An image that each load replaces.
+/// An image that each load replaces. It is kept if the build fails, so that the next build finds its
+/// layers in Docker.
 pub struct TemporaryImage<'a> {
     engine: &'a Engine,
     plan: &'a ImagePlan,
@@ -27,16 +28,14 @@ pub struct TemporaryImage<'a> {
 }
 
 impl<'a> TemporaryImage<'a> {
-    /// Returns the image that scripts run in. It is kept if the build fails, so that the next build
-    /// finds its layers in Docker.
+    /// Returns the image that scripts run in.
     pub async fn for_scripts(request: &BuildRequest<'a>) -> Result<Self> {
         Self::find(request, unfinished_tag(request.tag)).await
     }
 
     /// Returns the image whose layers are loaded in the background.
     pub async fn for_preloading(request: &BuildRequest<'a>) -> Result<Self> {
-        let name = ImageRef::new_unchecked(format!("{}-preloaded", request.tag));
-        let mut image = Self::find(request, unfinished_tag(&name)).await?;
+        let mut image = Self::find(request, preloaded_tag(request.tag)).await?;
         // The two images must not share an id when they have the same layers.
         image
             .labels

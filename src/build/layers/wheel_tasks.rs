@@ -59,8 +59,9 @@ impl TaskRunner<'_, '_> {
     /// The image has its Python by now, and it is quickest to start before more layers are added.
     async fn start_compiling_ahead(&mut self) -> Result<()> {
         for task in [self.task].into_iter().chain(self.later_tasks) {
-            // A step may change the Python.
-            if task.origin.is_some() {
+            // A step or an apt package may change the Python.
+            let has_debs = matches!(&task.kind, TaskKind::Packages(debs) if !debs.is_empty());
+            if task.origin.is_some() || has_debs {
                 break;
             }
             // With duplicate libraries, the wheels' layers are not known yet.
