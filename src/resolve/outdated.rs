@@ -12,7 +12,7 @@ use super::python::{ExistingPackages, project_lock_name};
 use super::resolver::lock_preferring;
 use super::{Locker, Resolver, Upgrade};
 use crate::host::Context;
-use crate::model::{Cause, Error, Finding, Result, Sha256, join_words};
+use crate::model::{Cause, Error, Finding, Ident, Result, Sha256, join_words};
 use crate::plan::lock::{Lock, LockEntryKind, LockedBase, PackageId, lock_inputs};
 use crate::recipe::{Base, Recipe};
 
@@ -165,11 +165,12 @@ pub async fn outdated(
         findings: &findings,
     };
     let mut report = compare(resolver, &trial_recipe, trial).await?;
+    // Only the trial shows some updates, such as those of a git branch or of a standalone Python.
+    report.may_miss_others |= updated.is_none();
     add_base(resolver.context, recipe, trial, &mut report).await;
     if is_of_image {
         return Ok(report);
     }
-    // A stage's packages are listed only where they differ from the image's.
     let of_image = report.packages.clone();
     for (name, stage) in lock.stage_recipes(&trial_recipe) {
         let trial = UpdateTrial {
@@ -181,18 +182,29 @@ pub async fn outdated(
         add_base(resolver.context, &stage, trial, &mut of_stage).await;
         report.may_miss_security_updates |= of_stage.may_miss_security_updates;
         report.may_miss_others |= of_stage.may_miss_others;
-        for mut package in of_stage.packages {
-            let is_same = |other: &OutdatedPackage| {
-                (&other.name, other.kind, &other.locked)
-                    == (&package.name, package.kind, &package.locked)
-            };
-            if !of_image.iter().any(is_same) {
-                package.name = format!("{name}/{}", package.name);
-                report.packages.push(package);
-            }
-        }
+        report
+            .packages
+            .extend(only_in_stage(&name, of_stage.packages, &of_image));
     }
     Ok(report)
+}
+
+/// Returns the packages of a stage that differ from the image's, named `STAGE/NAME`.
+fn only_in_stage(
+    stage: &Ident,
+    mut packages: Vec<OutdatedPackage>,
+    of_image: &[OutdatedPackage],
+) -> Vec<OutdatedPackage> {
+    packages.retain(|package| {
+        of_image.iter().all(|other| {
+            (&other.name, other.kind, &other.locked)
+                != (&package.name, package.kind, &package.locked)
+        })
+    });
+    for package in &mut packages {
+        package.name = format!("{stage}/{}", package.name);
+    }
+    packages
 }
 
 /// Locks as `lock --update` does, but does not download an installer again to learn its hash.
@@ -286,7 +298,8 @@ async fn add_base(
 }
 
 /// Returns what a user may have expected `upgrade` to move further than it did in `lock`: the named
-/// packages, or those that the Python project's own lock holds.
+/// packages, those that still lack a security update, or those that the Python project's own lock
+/// holds.
 pub async fn held_after_upgrade(
     resolver: Resolver<'_>,
     recipe: &Recipe,
@@ -315,5 +328,46 @@ pub async fn held_after_upgrade(
         }
         _ => {}
     }
+    if matches!(upgrade, Upgrade::Security | Upgrade::Everything) {
+        let of_image = missing_security_updates(resolver, recipe, lock).await?;
+        report.packages.extend(of_image.iter().cloned());
+        for (name, stage) in lock.stage_recipes(recipe) {
+            let of_stage = missing_security_updates(resolver, &stage, lock.stage(&name)?).await?;
+            report
+                .packages
+                .extend(only_in_stage(&name, of_stage, &of_image));
+        }
+    }
+    Ok(report.packages)
+}
+
+/// Returns the debs of one freshly updated image whose security update could not be taken.
+async fn missing_security_updates(
+    resolver: Resolver<'_>,
+    recipe: &Recipe,
+    lock: &Lock,
+) -> Result<Vec<OutdatedPackage>> {
+    // The update has already reported on these sources.
+    let mut context = resolver.context.clone();
+    context.terminal = context.terminal.for_subtask();
+    let quiet = Resolver {
+        context: &context,
+        ..resolver
+    };
+    let trial = UpdateTrial {
+        lock,
+        updated: Some(lock),
+        findings: &[],
+    };
+    let locker = Locker::new(
+        quiet,
+        recipe,
+        Some(lock),
+        false,
+        ExistingPackages::default(),
+    );
+    let mut report = OutdatedReport::default();
+    Box::pin(locker.add_outdated_debs_and_components(trial, &mut report)).await?;
+    report.packages.retain(|package| package.security);
     Ok(report.packages)
 }

@@ -224,8 +224,14 @@ async fn upgrade_packages(
     previous: &Lock,
     names: &UpgradeNames,
 ) -> Result<Lock> {
-    if let Some(base) = recipe.base_image().filter(|_| names.has("base")) {
-        lock_image(resolver.context, recipe.arch, &base, None, true).await?;
+    if names.has("base") {
+        let stages = recipe.stage_recipes().map(|(_, stage)| stage.base_image());
+        let bases = Vec::from_iter(stages.chain([recipe.base_image()]).flatten());
+        for (position, base) in bases.iter().enumerate() {
+            if !bases[..position].contains(base) {
+                lock_image(resolver.context, recipe.arch, base, None, true).await?;
+            }
+        }
     }
     let relock = async |resolver: Resolver<'_>, recipe: &Recipe, preferred: &Lock| {
         Box::pin(lock(resolver, recipe, Some(preferred), false)).await

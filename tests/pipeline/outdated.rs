@@ -91,6 +91,24 @@ fn wheels_and_cuda_say_what_holds_them_and_move_one_at_a_time() {
     typo.exits(2).says("did you mean `numpy`?");
     project.run("lock --locked").exits(0);
     assert_eq!(project.locked_packages("wheel", "numpy"), ["numpy 2.0"]);
+
+    // `lock --update` now finds no toolkit.
+    sh(&folder, "rm cuda-*.deb");
+    nvidia::sign(&project.server);
+    let failed_trial = project.run("outdated --json").exits(0).says("would fail");
+    assert_eq!(failed_trial.json()["complete"], false);
+}
+
+#[test]
+fn torch_is_behind_even_if_its_variant_has_no_newer_build() {
+    let project = python::project("frameworks: {torch: {variant: cu126}}");
+    publish(&project.server, "whl/cu126", "torch", "2.9.1+cu126", &[]);
+    publish(&project.server, "simple", "torch", "2.10.0", &[]);
+    project.run("lock").exits(0);
+    let json = project.run("outdated --json").exits(0).json();
+    let held = ["PyTorch's `cu126` builds, which end at 2.9.1+cu126"];
+    let expected = json!(["wheel", "2.9.1+cu126", "2.9.1+cu126", "2.10.0", held]);
+    assert_eq!(row(&json, "torch", COLUMNS), expected);
 }
 
 #[test]
@@ -224,5 +242,21 @@ fn the_base_keeps_its_digest_until_it_is_upgraded() {
         outdated(),
         json!(["image", old[..19], old[..19], new[..19], held])
     );
+
+    // Docker's tag stays at the locked image, so only a pull finds the newer one.
+    let cuda = "cuda: {version: 12.9, profile: runtime}";
+    let stages = format!("stages: {{tools: {{base: '{base}'}}}}");
+    project.write_recipe(&format!(
+        "os: debian 12\nbase: {}\n{cuda}\n{stages}",
+        *DEBIAN
+    ));
+    project.run("lock").exits(0);
+    let newest = push(3);
+    sh(
+        &project.path(""),
+        &format!("docker tag {base}@{old} {base}"),
+    );
+    project.run("lock --upgrade-package base").exits(0);
+    assert!(project.read("cudabox.yaml.lock").contains(&newest));
     sh(&project.path(""), &format!("docker rmi {base}@{old}"));
 }

@@ -155,7 +155,12 @@ fn a_security_update_adds_one_small_layer_above_the_published_ones() {
     // apt could not download the replaced version for a rendered Dockerfile.
     project.run("render --out out").exits(0);
     let dockerfile = project.read("out/Dockerfile");
-    assert!(dockerfile.contains("hostname=99") && !dockerfile.contains("library=1"));
+    assert!(!dockerfile.contains("library=1"));
+    // A patch may need the exact patch of a package of the base, so one command names both.
+    let first_install = dockerfile
+        .split("\nRUN ")
+        .find(|run| run.contains("library=2"));
+    assert!(first_install.unwrap().contains("hostname=99"));
     // An old lock is still built as it was.
     write(&project.path("cudabox.yaml.lock"), &first_lock);
     assert_eq!(publish_layers("one"), before);
@@ -187,6 +192,18 @@ fn new_locks_are_patched_and_later_ones_keep_their_patches() {
     let json = project.run("outdated --json").exits(0).json();
     let expected = json!(["1", true, ["the pin `pinned=1`"]]);
     assert_eq!(row(&json, "pinned", "allowed security held_by"), expected);
+    for flags in ["--update --security", "--update"] {
+        let json = project.run(&format!("lock {flags} --json")).exits(0).json();
+        assert_eq!(
+            json["held_back"][0]["held_by"],
+            json!(["the pin `pinned=1`"])
+        );
+        let summary = json["summary"].as_str().unwrap();
+        assert!(
+            summary.contains("could not be taken: `pinned`"),
+            "{summary}"
+        );
+    }
 
     release(&project, SECURITY, "sed 99", "", "");
     sign(&project);

@@ -13,7 +13,7 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::host::{Context, Terminal};
 use crate::model::facts::Framework;
-use crate::model::{Result, pluralize};
+use crate::model::{Result, join_words, pluralize};
 use crate::plan::lock::{self, LockChange, LockUpdate, inline_code};
 use crate::recipe::SUPPORTED_LOCKS;
 use crate::resolve::{OutdatedPackage, Upgrade, UpgradeNames};
@@ -167,8 +167,8 @@ fn held_back_markdown(packages: &[OutdatedPackage]) -> String {
         let [name, locked, newest] =
             [&package.name, &package.locked, &package.newest].map(|it| inline_code(it));
         let reasons = package.held_by.join("; ").replace(['|', '\n'], " ");
-        // The frameworks are what people look for, so they are never cut off.
-        let is_minor = Framework::of_wheel(&package.name).is_none();
+        // Security updates and frameworks are what people look for, so they come first.
+        let is_minor = !package.security && Framework::of_wheel(&package.name).is_none();
         (
             is_minor,
             format!("| {name} | {locked} | {newest} | {reasons} |\n"),
@@ -184,6 +184,12 @@ fn held_back_markdown(packages: &[OutdatedPackage]) -> String {
             "\n`cudabox outdated` lists {} more.\n",
             rows.len() - MAX_ROWS
         );
+    }
+    let unpatched = packages.iter().filter(|package| package.security);
+    let unpatched = BTreeSet::from_iter(unpatched.map(|package| inline_code(&package.name)));
+    if !unpatched.is_empty() {
+        let names = join_words(unpatched, "and");
+        markdown += &format!("\n**Security updates that could not be taken: {names}.**\n");
     }
     let is_held_by =
         |file: &str| (packages.iter()).any(|it| it.held_by.iter().any(|by| by == file));

@@ -19,9 +19,9 @@ use crate::model::upstream::{
     NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
 };
 use crate::model::{Blob, Ident, SafeName, torch_variant_of};
-use crate::plan::Layer;
-use crate::plan::layers::{FILES_DIR, FileSource, Publisher};
-use crate::plan::lock::Wheel;
+use crate::plan::layers::{FILES_DIR, FileSource, Publisher, SECURITY_LAYER};
+use crate::plan::lock::{Deb, Wheel};
+use crate::plan::{ImagePlan, Layer};
 use crate::recipe::FileLocation;
 
 /// The download command. Every base image has it, and it can check hashes.
@@ -174,16 +174,8 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
 
     let (unpack, mut packages) = installer_debs(layer);
     install.debs.extend(unpack);
-    for deb in layer
-        .debs
-        .iter()
-        .filter(|deb| deb.source != Origin::Installer)
-    {
-        // apt can only download what the mirror lists, and mirrors drop a version that is patched.
-        let mut patches = writer.plan.patches.iter().flat_map(|layer| &layer.debs);
-        let deb = patches.find(|patch| patch.name == deb.name).unwrap_or(deb);
-        packages.push(format!("{}={}", deb.name, deb.version));
-    }
+    let debs = debs_to_download(writer.plan, layer).into_iter();
+    packages.extend(debs.map(|deb| format!("{}={}", deb.name, deb.version)));
     // The hadolint linter mistakes the path of a deb for an unpinned package.
     if packages.iter().any(|package| package.starts_with('/')) {
         writer.add_line("# hadolint ignore=DL3008");
@@ -193,6 +185,27 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
     if !layer.wheels.is_empty() {
         install_locked_wheels(writer, layer, install);
     }
+}
+
+/// Returns the debs that apt is asked for in `layer`.
+///
+/// apt can only download what the mirror lists, and mirrors drop a version that is patched, so a
+/// patch replaces its package. It may need the exact patch of a package of the base, as `libc6-dev`
+/// needs `libc6`. apt would try only the newest version of that, so those patches are named too.
+fn debs_to_download<'a>(plan: &'a ImagePlan, layer: &'a Layer) -> Vec<&'a Deb> {
+    let patches = plan.patches.as_ref().map_or(&[][..], |it| &it.debs[..]);
+    let patch_of = |deb: &Deb| patches.iter().find(|patch| patch.name == deb.name);
+    let own = layer
+        .debs
+        .iter()
+        .filter(|deb| deb.source != Origin::Installer);
+    let mut debs = Vec::from_iter(own.map(|deb| patch_of(deb).unwrap_or(deb)));
+    if debs.iter().any(|deb| patch_of(deb).is_some()) {
+        let below = plan.debs().filter(|deb| deb.layer != SECURITY_LAYER);
+        let named = BTreeSet::from_iter(below.chain(&layer.debs).map(|deb| &deb.name));
+        debs.extend(patches.iter().filter(|patch| !named.contains(&patch.name)));
+    }
+    debs
 }
 
 fn install_locked_wheels(

@@ -22,6 +22,9 @@ pub const DEBIAN_SOURCE_FILES: [&str; 2] = [
     "/etc/apt/sources.list",
 ];
 
+/// The URLs of Debian's main archive and of its security archive.
+type DebianArchives = (RedactedUrl, Option<RedactedUrl>);
+
 /// The URLs of the distro's archive, its security archive and NVIDIA's repository.
 pub struct Mirrors {
     distro: RedactedUrl,
@@ -41,6 +44,26 @@ impl Mirrors {
         base_sources: &[String],
         date: Timestamp,
     ) -> Self {
+        // An existing lock may have been resolved against the snapshot that its base names.
+        let configured = || configured_debian_mirror(base_sources, |_| true);
+        Self::choose(settings, os, arch, configured, date)
+    }
+
+    /// Chooses mirrors that show the archives as they are now, for choosing versions.
+    ///
+    /// A base image that cudabox built from debs names a snapshot, which never gets an update.
+    pub fn current(settings: &Settings, os: &Distro, arch: Arch, base_sources: &[String]) -> Self {
+        let configured = || configured_debian_mirror(base_sources, |url| !is_dated(url));
+        Self::choose(settings, os, arch, configured, Timestamp::now())
+    }
+
+    fn choose(
+        settings: &Settings,
+        os: &Distro,
+        arch: Arch,
+        configured: impl FnOnce() -> Option<DebianArchives>,
+        date: Timestamp,
+    ) -> Self {
         let (distro, security) = match (os.family, &settings.debian_mirror) {
             (DistroFamily::Ubuntu, _) => (
                 settings
@@ -50,13 +73,11 @@ impl Mirrors {
                 None,
             ),
             (DistroFamily::Debian, Some(mirror)) => (mirror.clone(), None),
-            (DistroFamily::Debian, None) => {
-                configured_debian_mirror(base_sources).unwrap_or_else(|| {
-                    let snapshot =
-                        |archive| snapshot_url(&settings.debian_snapshots.join(archive), date);
-                    (snapshot("debian"), Some(snapshot("debian-security")))
-                })
-            }
+            (DistroFamily::Debian, None) => configured().unwrap_or_else(|| {
+                let snapshot =
+                    |archive| snapshot_url(&settings.debian_snapshots.join(archive), date);
+                (snapshot("debian"), Some(snapshot("debian-security")))
+            }),
         };
         debug!("the mirror for {os} is {distro}");
         let url = distro.to_string();
@@ -96,7 +117,10 @@ pub fn snapshot_urls(settings: &Settings, origin: Origin, date: Timestamp) -> Ve
 }
 
 /// Returns the Debian mirror that the base image's apt uses, or else this machine's.
-fn configured_debian_mirror(base_sources: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl>)> {
+fn configured_debian_mirror(
+    base_sources: &[String],
+    is_usable: fn(&RedactedUrl) -> bool,
+) -> Option<DebianArchives> {
     let machine_sources: Vec<_> = DEBIAN_SOURCE_FILES
         .iter()
         .filter(|path| Path::new(path).exists())
@@ -106,13 +130,25 @@ fn configured_debian_mirror(base_sources: &[String]) -> Option<(RedactedUrl, Opt
     // mirror wins.
     let mirrors = [base_sources, &machine_sources]
         .into_iter()
-        .filter_map(debian_mirror_in);
+        .filter_map(|files| debian_mirror_in(files, is_usable));
     mirrors.min_by_key(|(archive, _)| archive.to_string().starts_with(DEBIAN_SNAPSHOTS))
 }
 
+/// Returns whether the URL ends in a snapshot's date, such as `20260228T100000Z` or `20260228`.
+fn is_dated(url: &RedactedUrl) -> bool {
+    let url = url.to_string();
+    let folder = url.trim_end_matches('/').rsplit('/').next();
+    let day = folder.and_then(|folder| folder.split('T').next());
+    day.is_some_and(|day| day.len() == 8 && day.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
 /// Finds the URLs of Debian's main archive and of its security archive in apt source files.
-fn debian_mirror_in(files: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl>)> {
-    let sources: Vec<_> = files.iter().flat_map(|text| parse_sources(text)).collect();
+fn debian_mirror_in(
+    files: &[String],
+    is_usable: fn(&RedactedUrl) -> bool,
+) -> Option<DebianArchives> {
+    let sources = files.iter().flat_map(|text| parse_sources(text));
+    let sources = Vec::from_iter(sources.filter(|(url, _)| is_usable(url)));
     let url_of_suite = |suffix: &str| {
         let source = sources
             .iter()
@@ -166,9 +202,10 @@ fn is_debian_release(name: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::public_sources::public_sources;
 
     fn mirror_urls(text: &str) -> Option<(String, Option<String>)> {
-        debian_mirror_in(&[text.to_owned()])
+        debian_mirror_in(&[text.to_owned()], |url| !is_dated(url))
             .map(|(main, security)| (main.to_string(), security.map(|url| url.to_string())))
     }
 
@@ -186,6 +223,20 @@ mod tests {
             Suites: trixie trixie-updates\n";
         assert_eq!(mirror_urls(lines), expected);
         assert_eq!(mirror_urls(stanzas), expected);
+    }
+
+    #[test]
+    fn the_snapshot_of_a_bootstrapped_base_is_not_a_current_mirror() {
+        let os = Distro::all().iter().find(|os| os.codename == "bookworm");
+        let sources = public_sources(os.unwrap(), Arch::Amd64, Timestamp::UNIX_EPOCH);
+        assert_eq!(mirror_urls(&sources), None);
+        assert!(debian_mirror_in(&[sources], |_| true).is_some());
+        let mixed = "deb https://s.test/debian/20260228/ bookworm main\n\
+            deb http://m.test/debian bookworm main\n";
+        assert_eq!(
+            mirror_urls(mixed),
+            Some(("http://m.test/debian".into(), None))
+        );
     }
 
     #[test]

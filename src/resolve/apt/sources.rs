@@ -7,8 +7,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use jiff::Timestamp;
-
 use super::{Catalog, Mirrors, PackageIndex, Repositories, nvidia_key, pins};
 use crate::check::Stack;
 use crate::formats::deb::{self, DebPackage, Origin};
@@ -51,13 +49,8 @@ impl Locker<'_> {
         } = *self;
         let previous_base = self.previous.and_then(|lock| lock.base.as_ref());
         let base = read_base_packages(context, recipe, previous_base, self.update).await?;
-        let mirrors = Mirrors::new(
-            &context.settings,
-            recipe.os,
-            recipe.arch,
-            &base.apt_sources,
-            Timestamp::now(),
-        );
+        let mirrors =
+            Mirrors::current(&context.settings, recipe.os, recipe.arch, &base.apt_sources);
         if mirrors.is_snapshot {
             let message = "no Debian mirror is set, so packages come from the snapshot \
                            archive, which is slow";

@@ -11,6 +11,7 @@ pub mod git;
 mod inputs;
 mod interpreter;
 mod outdated;
+mod project_files;
 mod pylock;
 mod release;
 mod resolution;

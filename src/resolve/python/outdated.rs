@@ -8,8 +8,10 @@ use pep508_rs::{PackageName, Requirement};
 use super::UvInputs;
 use crate::check::is_pin;
 use crate::formats::wheel::Platform;
-use crate::model::facts::Framework;
-use crate::model::{Cause, Finding, Result, join_words, requirement_with_versions, versions_of};
+use crate::model::facts::{Framework, TORCH_FAMILY};
+use crate::model::{
+    Cause, Finding, Result, join_words, requirement_with_versions, torch_variant_of, versions_of,
+};
 use crate::plan::layers::{self, VENV_LAYER, WheelRequirements};
 use crate::plan::lock::{Ecosystem, Lock, LockEntryKind, LockedExtension, Wheel, is_line_for};
 use crate::recipe::{ExtensionSource, Recipe, SUPPORTED_LOCKS};
@@ -43,17 +45,26 @@ impl Locker<'_> {
                 .as_ref()
                 .unwrap_or(&recipe.os.python_default),
         );
-        let newest = self.newest_versions(&locked, &platform).await?;
+        let on_own_index = self.newest_versions(&locked, &platform).await?;
+        // PyTorch stops adding releases to the index of an older CUDA.
+        let of_variants = locked.iter().filter(|it| torch_variant(it).is_some());
+        let without_variant = Vec::from_iter(of_variants.map(|wheel| Wheel {
+            torch_index: None,
+            index: None,
+            ..wheel.clone()
+        }));
+        let on_default_index = self.newest_versions(&without_variant, &platform).await?;
 
         let specs = layers::layer_specs(recipe, &lock.verdict(recipe).stack).into_iter();
         let mut request = specs
             .filter(|spec| spec.name == VENV_LAYER)
             .filter_map(|spec| spec.wheels);
         let request = request.next().unwrap_or_default();
-        for Wheel { name, version, .. } in &locked {
-            let allowed = after_update.iter().find(|wheel| wheel.name == *name);
-            let allowed = allowed.map(|wheel| &wheel.version);
-            let newest = newest.get(name);
+        for wheel in &locked {
+            let Wheel { name, version, .. } = wheel;
+            let updated_wheel = after_update.iter().find(|wheel| wheel.name == *name);
+            let allowed = updated_wheel.map(|wheel| &wheel.version);
+            let newest = on_own_index.get(name).max(on_default_index.get(name));
             let Some(package) =
                 OutdatedPackage::of(name, LockEntryKind::Wheel, version, allowed, newest)
             else {
@@ -61,6 +72,12 @@ impl Locker<'_> {
             };
             let mut reasons = Vec::from_iter(newest.and_then(|it| pin(recipe, lock, name, it)));
             reasons.extend(trial.reported_reasons(name.as_ref()));
+            if let Some(variant) = torch_variant(wheel)
+                && updated_wheel.is_none_or(|it| torch_variant(it) == Some(variant))
+                && let Some(last) = on_own_index.get(name).filter(|last| Some(*last) < newest)
+            {
+                reasons.push(format!("PyTorch's `{variant}` builds, which end at {last}"));
+            }
             report.packages.push(package.held_by(reasons, || {
                 let added = request.requirements.iter().chain(&request.constraints);
                 match newest.and_then(|newest| find_limit(added, name, newest)) {
@@ -75,7 +92,9 @@ impl Locker<'_> {
                 .flat_map(|it| moved_with_update(lock, it)),
         );
 
-        let unlisted = locked.iter().filter(|it| !newest.contains_key(&it.name));
+        let unlisted = locked
+            .iter()
+            .filter(|it| !on_own_index.contains_key(&it.name));
         let unlisted = Vec::from_iter(unlisted.map(|wheel| &wheel.name));
         if !unlisted.is_empty() {
             report.may_miss_others = true;
@@ -146,6 +165,13 @@ impl Locker<'_> {
         }
         Ok(newest)
     }
+}
+
+/// Returns the folder of PyTorch's index, such as `cu124`, that one of torch's own wheels is from.
+fn torch_variant(wheel: &Wheel) -> Option<&str> {
+    let named = wheel.index.as_ref().and_then(torch_variant_of);
+    let variant = wheel.torch_index.as_ref().map(|it| it.as_str()).or(named);
+    variant.filter(|_| TORCH_FAMILY.contains(&wheel.name.as_ref()))
 }
 
 fn extensions(lock: &Lock) -> impl Iterator<Item = &LockedExtension> {

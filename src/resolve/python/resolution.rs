@@ -5,7 +5,6 @@
 //! downloaded as a wheel: it comes from the base image or is built from source. uv sees each
 //! provided package as a stub wheel, which has only metadata.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -13,10 +12,10 @@ use std::sync::LazyLock;
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
 use regex::Regex;
-use serde_json::json;
 use tokio::process::Command;
 
 use super::dependencies::parse_annotations;
+use super::project_files::{preferences_pylock, pyproject, write_toml};
 use super::uv::{BUILD_BLOCKED, unreadable_output_error};
 use super::{PackageRelease, Uv, UvInputs, pylock};
 use crate::formats::wheel::{Platform, ProvidedPackage};
@@ -42,19 +41,19 @@ pub enum CompileOutcome {
 }
 
 /// An index, and the packages that must come from it.
-struct ExplicitIndex {
-    address: RedactedUrl,
-    projects: Vec<String>,
+pub(super) struct ExplicitIndex {
+    pub address: RedactedUrl,
+    pub projects: Vec<String>,
 }
 
 /// The inputs to one run of uv. `wheels.from_source` lists the packages to take as sdists.
-struct CompileRequest<'a> {
-    wheels: &'a WheelRequirements,
-    platform: &'a Platform,
-    inputs: &'a UvInputs,
+pub(super) struct CompileRequest<'a> {
+    pub wheels: &'a WheelRequirements,
+    pub platform: &'a Platform,
+    pub inputs: &'a UvInputs,
     /// If this is `None`, uv chooses only wheels and the sdists of `wheels.from_source`, and
     /// ignores the requirements of those sdists.
-    sdists: Option<&'a KnownSdists>,
+    pub sdists: Option<&'a KnownSdists>,
 }
 
 impl Uv<'_> {
@@ -374,75 +373,4 @@ fn parse_blocked_build(stderr: &str) -> Option<CompileOutcome> {
         captures[1].parse().ok()?,
         captures[2].parse().ok()?,
     ))
-}
-
-fn write_toml(path: &Path, value: &serde_json::Value) -> Result<()> {
-    fs::write(
-        path,
-        toml::to_string(value).expect("text, lists and maps are always TOML"),
-    )
-    .io_context("write", path)
-}
-
-/// Returns the `pyproject.toml` to compile. Only a project file lets uv use an index for some
-/// packages and not for others.
-fn pyproject(
-    request: &CompileRequest,
-    indexes: &[ExplicitIndex],
-    overrides: &[String],
-) -> serde_json::Value {
-    let CompileRequest { wheels, sdists, .. } = request;
-    let mut index_tables = Vec::new();
-    let mut sources = BTreeMap::new();
-    for (position, index) in indexes.iter().enumerate() {
-        let name = format!("index-{position}");
-        sources.extend(
-            index
-                .projects
-                .iter()
-                .map(|project| (project, json!({"index": name}))),
-        );
-        index_tables.push(
-            json!({"name": name, "url": index.address.expose_secret().as_str(), "explicit": true}),
-        );
-    }
-    // uv builds an sdist to learn its requirements, unless it is given them.
-    let metadata: Vec<_> = match sdists {
-        Some(sdists) => {
-            let entry = |sdist: &ProvidedPackage| {
-                json!({
-                    "name": sdist.name,
-                    "version": sdist.version,
-                    "requires-dist": sdist.requires,
-                })
-            };
-            sdists.metadata.iter().map(entry).collect()
-        }
-        None => wheels
-            .from_source
-            .iter()
-            .map(|name| json!({"name": name}))
-            .collect(),
-    };
-    let uv = json!({
-        "constraint-dependencies": wheels.constraints,
-        "override-dependencies": overrides,
-        "dependency-metadata": metadata,
-        "index": index_tables,
-        "sources": sources,
-    });
-    json!({
-        "project": {"name": "recipe", "version": "0", "dependencies": wheels.requirements},
-        "tool": {"uv": uv},
-    })
-}
-
-/// Returns a `pylock.toml` that lists the preferred versions.
-fn preferences_pylock(inputs: &UvInputs) -> serde_json::Value {
-    let packages: Vec<_> = inputs
-        .preferred
-        .iter()
-        .map(|(name, version)| json!({"name": name, "version": version}))
-        .collect();
-    json!({"lock-version": "1.0", "created-by": "cudabox", "packages": packages})
 }

@@ -35,6 +35,13 @@ pub fn preferred_versions(
         preferred.debs = old_stage_lock.debs.clone();
         preferred.patches = old_stage_lock.patches.clone();
     }
+    // A deb that replaces a package of the base is kept as a patch, even if nothing needs it. The
+    // stage must not get one for a package that only the final image replaced.
+    preferred.debs.retain(|deb| {
+        !deb.source.is_from_distro()
+            || !image_lock.base_debs.contains_key(&deb.name)
+            || old_stage_lock.debs.iter().any(|own| own.name == deb.name)
+    });
     add_missing(&mut preferred.debs, &old_stage_lock.debs, |deb| {
         deb.name.clone()
     });
@@ -97,4 +104,35 @@ fn add_missing<T: Clone, K: PartialEq>(list: &mut Vec<T>, additions: &[T], key: 
         .cloned()
         .collect();
     list.extend(missing);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::formats::deb::Origin;
+
+    #[test]
+    fn a_stage_does_not_inherit_what_only_the_image_replaced_in_the_base() {
+        let stage = Recipe::from_text("a.yaml", "os: debian 12\ncuda: 12.9").unwrap();
+        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");
+        let mut old_stage = Lock::read(&path).unwrap().unwrap();
+        old_stage.asked = lock_inputs(&stage);
+        let mut image = old_stage.clone();
+        let mut deb = image.debs[0].clone();
+        deb.name = "in-base".parse().unwrap();
+        deb.source = Origin::Debian;
+        image
+            .base_debs
+            .insert(deb.name.clone(), "0".parse().unwrap());
+        image.debs.push(deb.clone());
+        let is_preferred = |old_stage: &Lock| {
+            let preferred = preferred_versions(&image, &stage, Some(old_stage));
+            preferred.debs.iter().any(|it| it.name == deb.name)
+        };
+        assert!(!is_preferred(&old_stage));
+        assert!(is_preferred(&image));
+    }
 }

@@ -13,6 +13,7 @@ use std::sync::LazyLock;
 use super::differences::{SetupPair, align};
 use super::search::DifferenceSet;
 use super::side::{BisectKey, BisectSide, is_from_distro};
+use crate::model::SafeName;
 use crate::plan::lock::{CondaPackage, Deb, Lock, LockedConda, extension_lines};
 use crate::recipe::{Conda, Cuda, Recipe};
 
@@ -297,19 +298,21 @@ impl<'a> MixedSetup<'a> {
             return;
         }
 
-        let preferred_debs = self.preferences().debs;
+        let preferred = self.preferences();
         let is_pinned = |name: &str| {
             recipe
                 .apt
                 .iter()
                 .any(|package| package.name == name && package.version.is_some())
         };
+        let mut restored = BTreeSet::new();
         for deb in lock
             .debs
             .iter_mut()
             .filter(|deb| is_from_distro(deb) && !is_pinned(deb.name.as_str()))
         {
-            if let Some(original) = preferred_debs
+            if let Some(original) = preferred
+                .debs
                 .iter()
                 .find(|other| other.name == deb.name && is_from_distro(other))
             {
@@ -317,7 +320,36 @@ impl<'a> MixedSetup<'a> {
                     layer: deb.layer.clone(),
                     ..original.clone()
                 };
+                restored.insert(deb.name.clone());
             }
         }
+
+        // A restored package, or one that the side took from the base, has the side's patch or none.
+        let is_in = |debs: &[Deb], name: &SafeName| debs.iter().any(|deb| deb.name == *name);
+        let of_base = lock.base_debs.keys();
+        restored.extend(
+            of_base
+                .filter(|name| !is_in(&preferred.debs, name))
+                .cloned(),
+        );
+        let mut patches = preferred.patches;
+        let versions = lock.deb_versions();
+        patches.retain(|patch| {
+            let name = patch.name.as_str();
+            is_from_distro(patch) && !is_pinned(name) && versions.contains_key(name)
+        });
+        lock.patches.retain(|patch| {
+            !is_from_distro(patch)
+                || !(restored.contains(&patch.name) || is_in(&patches, &patch.name))
+        });
+        let versions = lock.deb_versions();
+        patches.retain(|patch| {
+            versions
+                .get(patch.name.as_str())
+                .is_none_or(|below| **below < patch.version)
+        });
+        lock.patches.extend(patches);
+        lock.patches.sort_by(|a, b| a.name.cmp(&b.name));
+        lock.format = lock.required_format();
     }
 }

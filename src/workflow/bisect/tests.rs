@@ -149,6 +149,35 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
 }
 
 #[test]
+fn a_mix_has_the_patches_of_its_side_and_no_others() {
+    let with_curl = |version: &str, patch: Option<&str>| {
+        let mut lock = fixture_lock();
+        let mut deb = lock.debs[0].clone();
+        deb.name = "curl".parse().unwrap();
+        deb.path = "pool/main/c/curl/curl.deb".parse().unwrap();
+        deb.source = Origin::Debian;
+        deb.version = version.parse().unwrap();
+        lock.debs.push(deb.clone());
+        if let Some(patch) = patch {
+            deb.version = patch.parse().unwrap();
+            lock.patches.push(deb);
+        }
+        lock
+    };
+    let mut bad = with_curl("7", Some("8"));
+    bad.asked.insert("pip".into(), vec!["other".into()]);
+    let pair = SetupPair::new(side("", with_curl("7", None)), side("", bad));
+    for (mix, expected) in [(DifferenceSet::new(), "7"), (DifferenceSet::from([0]), "8")] {
+        for mut lock in [with_curl("9", None), with_curl("7", Some("9"))] {
+            let mixed = MixedSetup::new(&pair, &mix);
+            mixed.restore_distro_debs(&mixed.recipe(), &mut lock);
+            assert_eq!(lock.deb_versions()["curl"].as_str(), expected);
+            assert_eq!(lock.format, lock.required_format());
+        }
+    }
+}
+
+#[test]
 fn cudnn_differs_when_sharing_changes_but_not_when_its_wheel_version_does() {
     let with_cudnn = |version: &str, shared| {
         let mut lock = fixture_lock();
