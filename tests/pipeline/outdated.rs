@@ -101,7 +101,7 @@ fn wheels_and_cuda_say_what_holds_them_and_move_one_at_a_time() {
 
 #[test]
 fn torch_is_behind_even_if_its_variant_has_no_newer_build() {
-    let project = python::project("frameworks: {torch: {variant: cu126}}");
+    let project = python::project("frameworks: {torch: {version: '>=2.9', variant: cu126}}");
     publish(&project.server, "whl/cu126", "torch", "2.9.1+cu126", &[]);
     publish(&project.server, "simple", "torch", "2.10.0", &[]);
     project.run("lock").exits(0);
