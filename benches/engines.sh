@@ -2,6 +2,7 @@
 # Usage: engines.sh [--recipe FILE] [--cache FOLDER] BINARY [ENGINE]...
 # Takes one lock through build, verify, run, publish and export on each engine, and fails unless all
 # of that works and gives one digest. The defaults are the quickstart recipe and all seven engines.
+# A lock beside the recipe is used.
 # `--cache` keeps the downloads for the next run. Every engine builds all layers itself.
 #
 # It needs root on Debian 12 with its docker.io, micromamba, and what `.ci/install` installs.
@@ -33,6 +34,7 @@ export CUDABOX_CACHE=${cache:-$work/cache}
 unset DOCKER_HOST DOCKER_CONTEXT DOCKER_CONFIG CONTAINER_HOST
 mkdir "$work/project"
 cp "$recipe" "$work/project/cudabox.yaml"
+[ ! -f "$recipe.lock" ] || cp "$recipe.lock" "$work/project/cudabox.yaml.lock"
 cd "$work/project"
 "$work/cudabox" lock
 

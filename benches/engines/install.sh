@@ -28,7 +28,6 @@ unpack_from_sid() {
 install_podman5() {
     [ -x "$programs/podman5/bin/podman" ] ||
         micromamba create --yes --quiet --prefix "$programs/podman5" --channel conda-forge podman=5
-    unpack_from_sid netavark netavark
 }
 
 for engine in "$@"; do

@@ -63,16 +63,22 @@ default_ulimits = []
 [engine]
 cgroup_manager = "cgroupfs"
 events_logger = "file"
-helper_binaries_dir = ["$programs/netavark/usr/lib/podman", "/usr/lib/podman", "/usr/libexec/podman"]
+helper_binaries_dir = [$helpers "/usr/lib/podman", "/usr/libexec/podman"]
+[network]
+network_config_dir = "$folder/networks"
 CONF
     CONTAINERS_CONF=$folder/containers.conf "${as_user[@]}" podman --root "$folder/data" --runroot /run/podman-run \
         --tmpdir /run/podman-tmp --storage-driver overlay --default-mounts-file "$folder/mounts.conf" \
         system service --time=0 "unix://$XDG_RUNTIME_DIR/podman/podman.sock"
 }
 
+helpers=
 case $engine in
 docker28 | docker-rootless) PATH=$programs/docker28/usr/sbin:$programs/docker28/usr/bin:$PATH ;;
-podman5*) PATH=$programs/podman5/bin:$PATH ;;
+podman5*)
+    PATH=$programs/podman5/bin:$PATH
+    helpers="\"$programs/podman5/lib/podman\","
+    ;;
 esac
 case $engine in
 *-rootless) become_rootless ;;
