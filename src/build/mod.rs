@@ -11,6 +11,7 @@ mod bootstrap;
 mod contents;
 mod copy_from;
 mod dockerfile;
+mod emulation;
 mod extensions;
 mod fetch;
 pub mod inputs;
@@ -36,7 +37,7 @@ pub use secrets::{SecretSources, check_secrets_not_copied, parse_secret};
 
 use crate::host::Context;
 use crate::host::docker::{DockerImage, NetworkAccess, helper_tag};
-use crate::model::{CacheKey, Cause, Error, Finding, ImageRef, Result, Sha256};
+use crate::model::{CacheKey, Cause, Finding, ImageRef, Result, Sha256};
 use crate::plan::dockerfile::{ContextContent, ContextInput};
 use crate::plan::{BuildPlan, ImagePlan, LocalFiles, StageOutputs};
 use crate::resolve;
@@ -156,23 +157,7 @@ impl BuildRequest<'_> {
     /// bootstrapped, that is, created from debs.
     async fn base(&self) -> Result<Option<(ImageRef, DockerImage)>> {
         let arch = self.plan.arch;
-        if let Some(host_arch) = self
-            .context
-            .engine()
-            .await?
-            .arch()
-            .await?
-            .filter(|host_arch| *host_arch != arch)
-        {
-            return Err(Error::refused(
-                Cause::BaseMismatch,
-                format!("the recipe is for {arch}, but Docker runs on {host_arch}"),
-                format!(
-                    "point DOCKER_HOST at an {arch} Docker host, or run `cudabox render` and \
-                     build its Dockerfile with `docker buildx`"
-                ),
-            ));
-        }
+        emulation::require_arch(self.context, arch).await?;
         match &self.plan.base {
             Some(base) => resolve::obtain_base(self.context, base, arch)
                 .await

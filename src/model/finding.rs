@@ -101,6 +101,7 @@ pub enum Cause {
     ImageDiffers,
     NotPublished,
     RegistryDenied,
+    Redistribution,
     // Notes on importing.
     Guessed,
     NotCarried,

@@ -1,19 +1,13 @@
 //! Reads the files of an image's layers, and applies their whiteouts to get the final file system.
 //!
 //! A whiteout is a `.wh.NAME` entry, which deletes `NAME` from the layers below. The entry
-//! `.wh..wh..opq` deletes everything that those layers have in its directory. `Store` is cudabox's
-//! cache on disk, and a `Blob` is the hash and size of a file.
+//! `.wh..wh..opq` deletes everything that those layers have in its directory.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Bound;
 
-use tar::{Archive, Entries, Entry};
-
-use crate::formats::installed::InstalledPackages;
-use crate::host::store::Store;
-use crate::model::{Blob, IoContext, Result};
+use tar::{Entries, Entry};
 
 /// The files of one layer, each with a `T` that the caller computed for it, and the paths that the
 /// layer deletes.
@@ -89,39 +83,10 @@ fn remove_recursively<T>(files: &mut BTreeMap<&str, T>, path: &str) {
     files.remove(path);
 }
 
-/// Lists the packages that are installed in cached layers.
-pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<InstalledPackages> {
-    let mut layer_listings = Vec::new();
-    for layer in layers {
-        let path = store.path(&layer.sha256);
-        layer_listings.push(
-            File::open(&path)
-                .and_then(read_package_metadata)
-                .io_context("read", &path)?,
-        );
-    }
-
-    let mut installed = InstalledPackages::default();
-    for (path, bytes) in merge_layers(&layer_listings) {
-        installed.add_file(path, &String::from_utf8_lossy(bytes));
-    }
-    Ok(installed)
-}
-
-/// Reads a layer's package metadata, and seeks past the contents of all other files.
-fn read_package_metadata(layer: File) -> io::Result<LayerListing<Vec<u8>>> {
-    LayerListing::read(Archive::new(layer).entries_with_seek()?, |path, entry| {
-        let Some(max_bytes) = InstalledPackages::bytes_to_read(path) else {
-            return Ok(None);
-        };
-        let mut bytes = Vec::new();
-        entry.take(max_bytes).read_to_end(&mut bytes)?;
-        Ok(Some(bytes))
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use tar::Archive;
+
     use super::*;
 
     #[test]

@@ -13,35 +13,42 @@ mod attachment;
 mod compare;
 pub mod export;
 mod gzip;
+mod image_files;
 mod layer_files;
 mod layout;
 mod manifest;
 mod published;
+mod redistribution;
 mod registry;
 mod registry_error;
 pub mod sbom;
+pub mod shared_tag;
 pub mod shared_wheels;
 mod tags;
 
 use serde::Serialize;
 
+pub use attachment::VerificationStatus;
 pub use compare::ImageDifference;
 pub use layout::write_layout;
-pub use manifest::Digest;
+pub use manifest::{Descriptor, Digest};
 pub use published::PublishedImage;
 pub use registry::RegistryClient;
-pub use tags::{ImageRepository, TagTemplate, expand_tags};
+pub use tags::{ImageRepository, TagTemplate, default_tag, expand_tags};
 
 use crate::build::ImageContents;
+use crate::formats::wheel::PackageMetadata;
 use crate::host::Context;
-use crate::host::store::run_blocking;
+use crate::host::store::{Store, run_blocking};
 use crate::model::{Blob, LogError, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::verify::VerificationReport;
 use attachment::ImageAttachment;
 use gzip::compress_layers;
+use image_files::ImageFiles;
 use manifest::{MANIFEST_MEDIA_TYPE, OciManifest};
+use redistribution::UnlistedFiles;
 
 /// A summary of what a push changed in the registry, or would change.
 #[derive(Serialize)]
@@ -49,6 +56,9 @@ pub struct PushSummary {
     pub digest: Digest,
     pub layers: Vec<PushedLayer>,
     pub tags: Vec<TagUpdate>,
+    /// The manifest, as an index would list it.
+    #[serde(skip)]
+    pub descriptor: Descriptor,
 }
 
 /// A compressed layer of a pushed image.
@@ -175,6 +185,7 @@ impl Upload<'_> {
         Ok((
             PushSummary {
                 digest: manifest.digest(),
+                descriptor: manifest.descriptor(),
                 layers,
                 tags,
             },
@@ -215,8 +226,34 @@ pub async fn image_sbom(
     lock: &Lock,
     contents: &ImageContents,
 ) -> Result<String> {
-    let store = context.store.clone();
-    let layers = contents.layers.clone();
-    let installed = run_blocking(move || layer_files::installed_packages(&store, &layers)).await?;
+    let mut installed = read_files(&context.store, contents)
+        .await?
+        .installed_packages();
+    for wheel in sbom::unpacked_wheels(lock) {
+        let metadata = PackageMetadata::text_in_wheel(&context.store.path(&wheel.blob.sha256));
+        if let Some(text) = metadata.ok_or_log("read the licence of a cached wheel") {
+            installed.add_file(wheel.file.as_str(), &text);
+        }
+    }
     Ok(sbom::cyclonedx(recipe, lock, Some(&installed)))
+}
+
+/// Says so if the image holds files of the CUDA toolkit that NVIDIA's licence does not list as
+/// distributable, and returns their paths.
+pub async fn report_unlisted_files(
+    context: &Context,
+    contents: &ImageContents,
+) -> Result<Vec<String>> {
+    let unlisted =
+        UnlistedFiles::among(read_files(&context.store, contents).await?.regular_files());
+    if let Some(note) = unlisted.note() {
+        context.terminal.emit(note);
+    }
+    Ok(unlisted.paths)
+}
+
+async fn read_files(store: &Store, contents: &ImageContents) -> Result<ImageFiles> {
+    let store = store.clone();
+    let layers = contents.layers.clone();
+    run_blocking(move || ImageFiles::read(&store, &layers)).await
 }

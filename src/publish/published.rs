@@ -6,16 +6,16 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
-use jiff::Timestamp;
 use serde::Deserialize;
 
+use super::attachment::AttachedFiles;
 use super::layer_files::{LayerListing, merge_layers};
-use super::manifest::{Descriptor, Digest, OciIndex, OciManifest};
+use super::manifest::{Descriptor, MANIFEST_MEDIA_TYPE, OciIndex, OciManifest};
 use super::registry::RegistryClient;
 use crate::build::LAST_LAYER_TITLE;
 use crate::formats::decompress;
 use crate::model::facts::Arch;
-use crate::model::{LogError, Result, Sha256};
+use crate::model::{Blob, LogError, Result};
 
 const RECORDS_FOLDER: &str = "usr/share/cudabox/";
 /// The most that is unpacked of a layer of records.
@@ -23,7 +23,8 @@ const MAX_RECORDS_BYTES: u64 = 32 << 20;
 
 /// One image in a registry, for one architecture.
 pub struct PublishedImage {
-    pub digest: Digest,
+    /// The manifest, as an index would list it.
+    pub descriptor: Descriptor,
     manifest: OciManifest,
     pub config: PublishedConfig,
 }
@@ -33,8 +34,18 @@ pub struct PublishedImage {
 #[serde(default)]
 pub struct PublishedConfig {
     pub architecture: String,
-    pub created: Option<Timestamp>,
+    /// How containers start.
+    #[serde(rename = "config")]
+    pub settings: Option<bollard::models::ImageConfig>,
+    pub rootfs: PublishedRootfs,
     history: Option<Vec<HistoryStep>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct PublishedRootfs {
+    /// The hashes of the uncompressed layers.
+    pub diff_ids: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -80,11 +91,26 @@ impl PublishedImage {
         };
         let config = serde_json::from_slice(&registry.pull_bytes(&manifest.config).await?)
             .ok_or_log("parse an image's configuration");
+        let media_type = match manifest.media_type.as_str() {
+            "" => MANIFEST_MEDIA_TYPE,
+            stated => stated,
+        };
+        let descriptor = Descriptor::new(media_type, Blob::of(manifest_bytes));
         Ok(config.map(|config| Self {
-            digest: Digest(Sha256::of(manifest_bytes)),
+            descriptor,
             manifest,
             config,
         }))
+    }
+
+    /// Returns the size of the compressed layers.
+    pub fn size(&self) -> u64 {
+        let sizes = self.manifest.layers.iter().map(|layer| layer.size);
+        sizes.fold(0, u64::saturating_add)
+    }
+
+    pub async fn attachments<'a>(&self, registry: &'a RegistryClient) -> Result<AttachedFiles<'a>> {
+        AttachedFiles::list(registry, self.descriptor.digest).await
     }
 
     /// Returns the positions of the layers that hold the records. Docker's own builder makes a

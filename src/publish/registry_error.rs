@@ -2,6 +2,8 @@
 //!
 //! No message includes a URL, because an upload's URL may contain a token.
 
+use std::io;
+
 use oci_client::errors::{OciDistributionError, OciEnvelope, OciErrorCode};
 
 use super::tags::ImageRepository;
@@ -43,10 +45,11 @@ pub fn is_transient(error: &OciDistributionError) -> bool {
         Some(status) => {
             matches!(status, 408 | 429 | 500..) || reason(error).contains("blob upload")
         }
-        None => matches!(
-            error,
-            OciDistributionError::RequestError(_) | OciDistributionError::IoError(_)
-        ),
+        None => match error {
+            // A blob that arrived whole, but with the wrong content, would do so again.
+            OciDistributionError::IoError(error) => error.kind() != io::ErrorKind::InvalidData,
+            _ => matches!(error, OciDistributionError::RequestError(_)),
+        },
     }
 }
 

@@ -137,7 +137,8 @@ fn is_valid_tag(text: &str) -> bool {
 /// Returns the distinct tags that the templates give, or the default tag if there is no template.
 pub fn expand_tags(templates: &[TagTemplate], recipe: &Recipe, lock: &Lock) -> Result<Vec<String>> {
     if templates.is_empty() {
-        return Ok(vec![validate(DEFAULT_TEMPLATE, default_tag(recipe, lock))?]);
+        let arch = Some(recipe.arch).filter(|arch| *arch != Arch::default());
+        return Ok(vec![default_tag(recipe, lock, arch)?]);
     }
     let mut distinct_tags = Vec::new();
     for template in templates {
@@ -158,11 +159,11 @@ fn validate(template: &str, tag: String) -> Result<String> {
     Ok(tag)
 }
 
-/// Expands the default template, and appends whatever else distinguishes a matrix entry.
-fn default_tag(recipe: &Recipe, lock: &Lock) -> String {
+/// Expands the default template, and appends `arch` and whatever else distinguishes a matrix entry.
+pub fn default_tag(recipe: &Recipe, lock: &Lock, arch: Option<Arch>) -> Result<String> {
     let mut tag = expand(DEFAULT_TEMPLATE, recipe, lock);
-    if recipe.arch != Arch::default() {
-        tag += &format!("-{}", recipe.arch);
+    if let Some(arch) = arch {
+        tag += &format!("-{arch}");
     }
 
     // The entry's name has words such as `cuda12.9`. A word is not appended if one of these
@@ -184,7 +185,7 @@ fn default_tag(recipe: &Recipe, lock: &Lock) -> String {
             tag += &format!("-{word}");
         }
     }
-    tag
+    validate(DEFAULT_TEMPLATE, tag)
 }
 
 /// Returns whether `segment` equals `word` or is a more exact form of it. For example, `cuda12.9`

@@ -20,6 +20,7 @@ mod project;
 mod record;
 mod requirements;
 mod resolution;
+mod restore;
 mod run;
 mod schema;
 mod stages;

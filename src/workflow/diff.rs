@@ -7,6 +7,7 @@
 use super::capture;
 use super::pull::pull_if_missing;
 use super::setup::{Setup, SetupContents};
+use super::stored_recipe::{self, RemoteImage};
 use crate::doctor::capture::Capture;
 use crate::doctor::diff::{self, Comparison, SetupDescription};
 use crate::doctor::observe;
@@ -123,7 +124,59 @@ async fn conda_record_paths(context: &Context, image: &ImageId) -> Result<Vec<St
         .unwrap_or_default())
 }
 
+/// Describes an image that Docker lacks, without pulling it. Returns `None` unless its registry has
+/// it with a lock, and as cudabox built it.
+async fn describe_unpulled(
+    context: &Context,
+    reference: &ImageRef,
+) -> Result<Option<SetupDescription>> {
+    let Some(RemoteImage { registry, image }) =
+        stored_recipe::find_unpulled(context, reference).await?
+    else {
+        return Ok(None);
+    };
+    let Some(EmbeddedRecipe {
+        recipe,
+        lock: Some(lock),
+    }) = stored_recipe::of_published(&registry, &image).await?
+    else {
+        return Ok(None);
+    };
+    let sbom = image.attachments(&registry).await?.packages().await?;
+    if sbom.is_none() {
+        let message = format!("{reference} has no SBOM, so only its locked packages are compared");
+        let fix = format!("run `docker pull {reference}` to compare them all");
+        context
+            .terminal
+            .emit(Finding::note(Cause::NotLocked, message).with_fix(fix));
+    }
+    let config = image_config(
+        image.config.rootfs.diff_ids,
+        image.config.settings.unwrap_or_default(),
+    );
+    Ok(Some(SetupDescription::from_published(
+        &recipe,
+        &lock,
+        &config,
+        sbom.as_ref(),
+    )))
+}
+
+fn image_config(layers: Vec<String>, settings: bollard::models::ImageConfig) -> diff::ImageConfig {
+    diff::ImageConfig {
+        layers,
+        env: settings.env.unwrap_or_default(),
+        entrypoint: settings.entrypoint.unwrap_or_default(),
+        cmd: settings.cmd.unwrap_or_default(),
+        user: settings.user,
+        workdir: settings.working_dir,
+    }
+}
+
 async fn describe_image(context: &Context, reference: &ImageRef) -> Result<SetupDescription> {
+    if let Some(description) = describe_unpulled(context, reference).await? {
+        return Ok(description);
+    }
     let id = pull_if_missing(context, reference).await?;
     let engine = context.engine().await?;
     let [recipe_path, _] = EmbeddedRecipe::PATHS;
@@ -148,15 +201,7 @@ async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Setup
     let observed = Capture::find(&text)?
         .map(|capture| capture.to_setup(&text))
         .unwrap_or_default();
-    let settings = image.config;
-    let config = diff::ImageConfig {
-        layers: image.layers,
-        env: settings.env.unwrap_or_default(),
-        entrypoint: settings.entrypoint.unwrap_or_default(),
-        cmd: settings.cmd.unwrap_or_default(),
-        user: settings.user,
-        workdir: settings.working_dir,
-    };
+    let config = image_config(image.layers, image.config);
     Ok(SetupDescription::from_image(
         &observed,
         &config,

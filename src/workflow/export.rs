@@ -285,12 +285,12 @@ fn exported_container<'a>(
     })
 }
 
-/// Returns a GitHub Actions workflow, and warns about what would make it fail.
+/// Returns the GitHub Actions workflows, and warns about what would make them fail.
 pub async fn github_workflow(
     file: &RecipeFile,
     workflow: &github::GithubWorkflowArgs,
     terminal: &Terminal,
-) -> Result<String> {
+) -> Result<github::GithubWorkflows> {
     let matrix = load_exportable_matrix(file, terminal)?;
     recipe::refuse_credentials_in_overrides(&file.overrides)?;
     workflow.refuse_credentials()?;
@@ -321,12 +321,39 @@ pub async fn github_workflow(
         );
     }
     let path = github::path_in_checkout(&file.path)?;
-    Ok(github::workflow(
+    Ok(github::workflows(
         &matrix.possible_recipes(),
         &path,
         &file.overrides,
         workflow,
     ))
+}
+
+/// Writes the workflow that builds to `out`, and the upkeep workflow beside it. Returns their paths.
+pub fn write_github_workflows(
+    out: &Path,
+    workflows: &github::GithubWorkflows,
+    force: bool,
+    terminal: &Terminal,
+) -> Result<(PathBuf, Option<PathBuf>)> {
+    let path = output_file(out, "cudabox.yml");
+    let mut upkeep_name = path.file_stem().unwrap_or_default().to_owned();
+    upkeep_name.push("-upkeep.yml");
+    let upkeep = (workflows.upkeep.as_ref()).map(|text| (path.with_file_name(upkeep_name), text));
+
+    // `true` selects offline mode. Only the cache is needed, for its record of written files.
+    let context = Context::new(terminal, true)?;
+    let guard = OverwriteGuard {
+        store: &context.store,
+        force,
+    };
+    // Neither file is written unless both may be.
+    guard.check_replaceable_with(&path, &workflows.build)?;
+    if let Some((path, text)) = &upkeep {
+        guard.write_signed(path, text)?;
+    }
+    guard.write_signed(&path, &workflows.build)?;
+    Ok((path, upkeep.map(|(path, _)| path)))
 }
 
 /// Writes a text to the file `out`, or as `name` in the folder `out`, and returns the file's path.

@@ -80,7 +80,7 @@ pub(super) async fn find_local(
 }
 
 /// A name such as `ubuntu` or `my-app` is local, or else one of Docker's official images.
-fn may_be_published(reference: &ImageRef) -> bool {
+pub(super) fn may_be_published(reference: &ImageRef) -> bool {
     reference.repository().contains('/')
 }
 
@@ -122,7 +122,7 @@ async fn find_remote(context: &Context, reference: &ImageRef) -> Result<RemoteIm
         );
         let fix = format!(
             "for {}, name {repository}@{}",
-            other.config.architecture, other.digest
+            other.config.architecture, other.descriptor.digest
         );
         (context.terminal).emit(Finding::note(Cause::Guessed, message).with_fix(fix));
     }

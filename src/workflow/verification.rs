@@ -11,9 +11,13 @@ use super::probe_compiler::compiler_image;
 use crate::build;
 use crate::host::Context;
 use crate::host::docker::{AttachMethod, DockerHost, DockerImage, ImageId, helper_tag};
-use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, last_lines};
+use crate::host::store::Store;
+use crate::model::{
+    CacheKey, Cause, Error, Finding, ImageRef, LogError, Result, Severity, last_lines,
+};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::Lock;
+use crate::publish::VerificationStatus;
 use crate::recipe::Recipe;
 use crate::verify::{self, CheckStatus, VerificationReport};
 
@@ -96,14 +100,18 @@ impl Verifier {
         name: &ImageRef,
         image: &DockerImage,
     ) -> Result<Verification> {
-        let Some(gpu_host) = &self.gpu_host else {
-            return self.run_checks(context, name, &image.id).await;
+        let verification = match &self.gpu_host {
+            None => self.run_checks(context, name, &image.id).await?,
+            Some(gpu_host) => {
+                let _guard = self.gpu_host_lock.lock().await;
+                let mut gpu_host = gpu_host.clone();
+                gpu_host.terminal = context.terminal.clone();
+                let remote_image = send_image(context, &gpu_host, name, image).await?;
+                self.run_checks(&gpu_host, name, &remote_image.id).await?
+            }
         };
-        let _guard = self.gpu_host_lock.lock().await;
-        let mut gpu_host = gpu_host.clone();
-        gpu_host.terminal = context.terminal.clone();
-        let remote_image = send_image(context, &gpu_host, name, image).await?;
-        self.run_checks(&gpu_host, name, &remote_image.id).await
+        record_status(&context.store, &image.id, &verification.report);
+        Ok(verification)
     }
 
     async fn run_checks(
@@ -158,6 +166,24 @@ impl Verifier {
         );
         Some(finding.with_fix("fix that problem, or verify this image's `devel` variant"))
     }
+}
+
+fn status_key(image: &ImageId) -> CacheKey {
+    CacheKey::new("verification status", image)
+}
+
+/// Returns the result of the last checks that ran in an image, as `cudabox images` shows it.
+pub(super) fn recorded_status(store: &Store, image: &ImageId) -> VerificationStatus {
+    (store.get_record(status_key(image))).unwrap_or(VerificationStatus::Unknown)
+}
+
+fn record_status(store: &Store, image: &ImageId, report: &VerificationReport) {
+    let mut status = VerificationStatus::of(report);
+    // A run without a GPU does not change what a run with one has shown.
+    if status == VerificationStatus::NotTested {
+        status = status.max(recorded_status(store, image));
+    }
+    (store.put_record(status_key(image), &status)).log_error("record the checks' result");
 }
 
 /// Copies an image from one Docker host to another, unless it is there already.

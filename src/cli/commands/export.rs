@@ -16,7 +16,7 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::files::expand_home;
 use crate::host::Terminal;
-use crate::model::{ImageRef, Result};
+use crate::model::{Cause, Finding, ImageRef, Result};
 use crate::publish::Digest;
 use crate::publish::export::{github, lmod, shell_join, slurm};
 use crate::workflow::export::{self, ExportedModules, Exporter};
@@ -66,7 +66,7 @@ pub enum ExportCommand {
     Devcontainer(ContainerConfigFlags),
     /// Write a compose.yaml with GPU access
     Compose(ContainerConfigFlags),
-    /// Write a GitHub Actions workflow with a job for each matrix entry
+    /// Write GitHub Actions workflows that build each matrix entry, and that take updates
     Github {
         #[command(flatten)]
         flags: TextExportFlags,
@@ -120,6 +120,14 @@ pub enum ExportJson {
     },
     File {
         path: String,
+    },
+    PrintedWorkflows {
+        text: String,
+        upkeep_text: Option<String>,
+    },
+    Workflows {
+        path: String,
+        upkeep_path: Option<String>,
     },
     Oci {
         path: String,
@@ -201,8 +209,9 @@ pub async fn run(command: &ExportCommand, terminal: &Terminal) -> Result<Outcome
             flags.print_or_write(terminal, flags.out.as_deref(), "compose.yaml", text)?
         }
         ExportCommand::Github { flags, workflow } => {
-            let text = export::github_workflow(&flags.recipe.file(), workflow, terminal).await?;
-            flags.print_or_write(terminal, flags.out.as_deref(), "cudabox.yml", text)?
+            let workflows =
+                export::github_workflow(&flags.recipe.file(), workflow, terminal).await?;
+            flags.print_or_write_workflows(terminal, workflows)?
         }
     };
     Ok(Outcome::success(json))
@@ -222,6 +231,34 @@ impl ImageExportFlags {
 }
 
 impl TextExportFlags {
+    fn print_or_write_workflows(
+        &self,
+        terminal: &Terminal,
+        workflows: github::GithubWorkflows,
+    ) -> Result<ExportJson> {
+        let Some(out) = &self.out else {
+            terminal.print_result(&workflows.build);
+            if workflows.upkeep.is_some() {
+                let note = Finding::note(
+                    Cause::NotCarried,
+                    "the upkeep workflow needs a file of its own",
+                );
+                terminal
+                    .emit(note.with_fix("pass `--out .github/workflows/` to write both workflows"));
+            }
+            return Ok(ExportJson::PrintedWorkflows {
+                text: workflows.build,
+                upkeep_text: workflows.upkeep,
+            });
+        };
+        let (path, upkeep_path) =
+            export::write_github_workflows(out, &workflows, self.force.is_set, terminal)?;
+        Ok(ExportJson::Workflows {
+            path: report_written_path(terminal, &path),
+            upkeep_path: upkeep_path.map(|path| report_written_path(terminal, &path)),
+        })
+    }
+
     /// Prints a text, or writes it to `out`. If `out` is a folder, the file is called `name`.
     fn print_or_write(
         &self,

@@ -17,10 +17,12 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::checks::{self, ImageJson, PublicationJson, SharedImages};
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::host::{Context, Terminal};
-use crate::model::{Result, pluralize};
+use crate::model::{Result, join_words, pluralize};
 use crate::plan::LockedRecipe;
-use crate::publish::{ImageRepository, PushSummary, TagTemplate};
-use crate::workflow::publish::{PreparedPublish, PublishTarget, TaggedImage, push_blocker};
+use crate::publish::{Digest, ImageRepository, PushSummary, TagTemplate};
+use crate::workflow::publish::{
+    PreparedPublish, PublishTarget, PushedImage, SharedTagResult, TaggedImage, push_blocker,
+};
 
 #[derive(clap::Args)]
 pub struct PublishArgs {
@@ -60,16 +62,22 @@ pub struct PublishJson {
     stack: BTreeMap<String, String>,
 }
 
+#[derive(Serialize)]
+pub struct PublishedRecipesJson {
+    #[serde(flatten)]
+    recipes: MatrixJson<PublishJson>,
+    /// The tags that several architectures share.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    indexes: Vec<SharedTagResult>,
+}
+
 impl RecipeJson for PublishJson {
     fn images(&self) -> &[Rc<ImageJson>] {
         &self.images
     }
 }
 
-pub async fn run(
-    args: &PublishArgs,
-    terminal: &Terminal,
-) -> Result<Outcome<MatrixJson<PublishJson>>> {
+pub async fn run(args: &PublishArgs, terminal: &Terminal) -> Result<Outcome<PublishedRecipesJson>> {
     // `false` is `as_is`: `publish` has no `--as-is` flag to ignore compatibility errors.
     let mut session = args.build.session(args.recipe.file(), false, terminal)?;
     session.require_lock |= args.check;
@@ -85,7 +93,7 @@ pub async fn run(
     let job = async |context: &Context, locked: &LockedRecipe| {
         let tagged_image = prepared.build(context, locked).await?;
         let outcome = if args.check {
-            compare(args, &prepared, context, &tagged_image).await?
+            compare(args, &prepared, context, locked, &tagged_image).await?
         } else {
             verify_and_push(args, &prepared, context, locked, &tagged_image).await?
         };
@@ -105,13 +113,26 @@ pub async fn run(
     } else {
         "published"
     };
-    summarize(&prepared.matrix, results, success_label, terminal)
+    let outcome = summarize(&prepared.matrix, results, success_label, terminal)?;
+    let indexes = if args.check {
+        Vec::new()
+    } else {
+        prepared.push_shared_tags(args.dry_run).await?
+    };
+    for index in &indexes {
+        if let Some(update) = &index.update {
+            let architectures = join_words(&index.architectures, "and");
+            terminal.status("Index", format!("{} for {architectures}", index.tag));
+            print_tag(terminal, args, &index.tag, update.previous, update.digest);
+        }
+    }
+    Ok(outcome.map(|recipes| PublishedRecipesJson { recipes, indexes }))
 }
 
 /// Returns the JSON of an image under its first tag in the registry.
 fn image_json(args: &PublishArgs, tagged_image: &TaggedImage) -> ImageJson {
     ImageJson::unverified(
-        format!("{}:{}", args.to, tagged_image.tags[0]),
+        format!("{}:{}", args.to, tagged_image.first_tag()),
         tagged_image.image.id.clone(),
     )
 }
@@ -121,15 +142,16 @@ async fn compare(
     args: &PublishArgs,
     prepared: &PreparedPublish<'_>,
     context: &Context,
+    locked: &LockedRecipe,
     tagged_image: &TaggedImage,
 ) -> Result<Outcome<ImageJson>> {
-    let comparison = prepared.compare(context, tagged_image).await?;
+    let comparison = prepared.compare(context, locked, tagged_image).await?;
     let publication = PublicationJson {
         published: comparison.is_same,
         digest: Some(comparison.plan.digest),
-        layers: None,
         tags: Some(comparison.plan.tags),
         differences: Some(comparison.differences),
+        ..PublicationJson::default()
     };
     let image = ImageJson {
         publication: Some(publication),
@@ -159,7 +181,10 @@ async fn verify_and_push(
     let mut publication = PublicationJson::default();
     let mut summary = String::new();
     if may_push || args.dry_run {
-        let push = prepared
+        let PushedImage {
+            summary: push,
+            unlisted_files,
+        } = prepared
             .push(context, locked, tagged_image, &report, args.dry_run)
             .await?;
         print_push(terminal, args, &push);
@@ -170,6 +195,7 @@ async fn verify_and_push(
             layers: Some(push.layers),
             tags: Some(push.tags),
             differences: None,
+            unlisted_nvidia_files: Some(unlisted_files),
         };
     }
     if let Some(finding) = blocking_error {
@@ -192,28 +218,36 @@ fn print_push(terminal: &Terminal, args: &PublishArgs, push: &PushSummary) {
         new_layers.len(),
         pluralize(push.layers.len(), "layer")
     );
-    if !args.dry_run {
-        terminal.status("Pushed", format!("{layers}, with the SBOM and the report"));
-        for tag in &push.tags {
-            terminal.print_result(format!("{}:{}@{}", args.to, tag.tag, push.digest));
+    if args.dry_run {
+        terminal.print_result(format!(
+            "would push {layers} as {}, and attach the SBOM and the report",
+            push.digest
+        ));
+        for layer in new_layers {
+            terminal.print_result(format!("  {} {}", layer.digest, DecimalBytes(layer.size)));
         }
-        return;
-    }
-
-    terminal.print_result(format!(
-        "would push {layers} as {}, and attach the SBOM and the report",
-        push.digest
-    ));
-    for layer in new_layers {
-        terminal.print_result(format!("  {} {}", layer.digest, DecimalBytes(layer.size)));
+    } else {
+        terminal.status("Pushed", format!("{layers}, with the SBOM and the report"));
     }
     for tag in &push.tags {
-        let name = format!("{}:{}", args.to, tag.tag);
-        // `tag.previous` is the digest that the tag points to in the registry, if it exists.
-        terminal.print_result(match tag.previous {
-            None => format!("would create {name}"),
-            Some(previous) if previous == push.digest => format!("would leave {name} as it is"),
-            Some(previous) => format!("would move {name} from {previous}"),
-        });
+        print_tag(terminal, args, &tag.tag, tag.previous, push.digest);
     }
+}
+
+/// Prints a tag that now points to `digest`, or what would happen to it. `previous` is the digest
+/// that it pointed to, if it existed.
+fn print_tag(
+    terminal: &Terminal,
+    args: &PublishArgs,
+    tag: &str,
+    previous: Option<Digest>,
+    digest: Digest,
+) {
+    let name = format!("{}:{tag}", args.to);
+    terminal.print_result(match previous {
+        _ if !args.dry_run => format!("{name}@{digest}"),
+        None => format!("would create {name}"),
+        Some(previous) if previous == digest => format!("would leave {name} as it is"),
+        Some(previous) => format!("would move {name} from {previous}"),
+    });
 }

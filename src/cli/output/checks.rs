@@ -42,6 +42,9 @@ pub struct PublicationJson {
     pub tags: Option<Vec<TagUpdate>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub differences: Option<Vec<ImageDifference>>,
+    /// The files of the CUDA toolkit that NVIDIA's licence does not list as distributable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unlisted_nvidia_files: Option<Vec<String>>,
 }
 
 /// The images of one recipe. If a `matrix` key expands the recipe to several variants, the JSON

@@ -36,6 +36,11 @@ impl PackageMetadata {
         if !name.ends_with(".whl") {
             return Self::of_sdist(&Sdist::read(path, name, subdirectory)?);
         }
+        Ok(Self::of_wheel(&Self::text_in_wheel(path)?))
+    }
+
+    /// Returns the text of a wheel's `METADATA` file.
+    pub fn text_in_wheel(path: &Path) -> io::Result<String> {
         let mut zip = zip::ZipArchive::new(BufReader::new(File::open(path)?))?;
         let is_metadata =
             |name: &str| name.ends_with(".dist-info/METADATA") && name.matches('/').count() == 1;
@@ -43,7 +48,7 @@ impl PackageMetadata {
             .file_names()
             .position(|name| name.is_ok_and(|name| is_metadata(&name)));
         let position = position.ok_or_else(|| io::Error::other("it has no METADATA"))?;
-        Ok(Self::of_wheel(&read_text(&mut zip.by_index(position)?)?))
+        read_text(&mut zip.by_index(position)?)
     }
 
     /// Parses the text of a wheel's `METADATA` file.

@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::{SIGNATURE, json_string, shell_join};
+use super::{SIGNATURE, json_string, shell_join, upkeep};
 use crate::files::{self, git};
 use crate::host::settings::{index_variable, secret_variable};
 use crate::model::conda::ChannelName;
@@ -19,6 +19,10 @@ use crate::recipe::Conda;
 use crate::recipe::Recipe;
 
 const GITHUB_REGISTRY: &str = "ghcr.io";
+/// GitHub's own runners have too little free space for a CUDA image.
+pub(super) const MAKE_ROOM_STEP: &str = "      - name: Make room for the image
+        if: runner.environment == 'github-hosted'
+        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet";
 
 // The options of `export github`. A doc comment here would become part of `--help`.
 #[derive(clap::Args)]
@@ -39,9 +43,69 @@ pub struct GithubWorkflowArgs {
     #[arg(long, value_name = "FROM")]
     #[arg(default_value = concat!("cudabox==", env!("CARGO_PKG_VERSION")))]
     install: String,
+    /// When the upkeep workflow takes updates, in cron's syntax and in UTC
+    #[arg(long, value_name = "CRON", default_value = "17 4 * * 1", value_parser = upkeep::parse_schedule)]
+    pub(super) schedule: String,
+    /// Make the upkeep workflow take only the distribution's security updates
+    #[arg(long)]
+    pub(super) security: bool,
+    /// Do not write the upkeep workflow
+    #[arg(long, conflicts_with_all = ["schedule", "security"])]
+    no_upkeep: bool,
+}
+
+/// The texts of the exported workflows.
+pub struct GithubWorkflows {
+    pub build: String,
+    pub upkeep: Option<String>,
+}
+
+/// What a workflow is written for.
+pub(super) struct WorkflowSubject<'a> {
+    pub recipes: &'a [&'a Recipe],
+    pub path: &'a str,
+    pub overrides: &'a [String],
+    pub options: &'a GithubWorkflowArgs,
+}
+
+impl WorkflowSubject<'_> {
+    /// Returns the shell command that runs cudabox on the recipe. `flags` follow its path.
+    pub fn cudabox_command(&self, command: &str, flags: &[&str]) -> String {
+        let mut words = vec![
+            "uvx",
+            "--from",
+            &self.options.install,
+            "cudabox",
+            command,
+            self.path,
+        ];
+        words.extend(flags);
+        for set_argument in self.overrides {
+            words.extend(["--set", set_argument]);
+        }
+        shell_join(words)
+    }
+
+    /// Returns the shell command that works from the lock on the image of one job.
+    pub fn command_for_entry(&self, command: &str, flags: &[&str]) -> String {
+        let mut line = self.cudabox_command(command, &[&["--locked"], flags].concat());
+        // A recipe with a matrix builds one entry in each job.
+        if self.recipes[0].entry.is_some() {
+            line += " --only \"$ENTRY\"";
+        }
+        line
+    }
 }
 
 impl GithubWorkflowArgs {
+    /// Returns the labels of `--runs-on` as a YAML list, if there are any.
+    pub(super) fn runner_labels(&self) -> Option<String> {
+        let labels: Vec<_> = (self.runs_on.iter())
+            .map(|label| json_string(escape_expressions(label.trim())))
+            .collect();
+        (!labels.is_empty()).then(|| format!("[{}]", labels.join(", ")))
+    }
+
     /// Fails if `--install` holds a credential.
     pub fn refuse_credentials(&self) -> Result<()> {
         // `kind` says what sort of credential was found.
@@ -91,13 +155,13 @@ pub fn path_in_checkout(recipe: &Path) -> Result<String> {
 }
 
 /// Escapes `${{`, so that GitHub does not evaluate any of the text as an expression.
-fn escape_expressions(text: &str) -> String {
+pub(super) fn escape_expressions(text: &str) -> String {
     text.replace("${{", "${{ '${{' }}")
 }
 
-/// Returns an `env` line for each variable that the recipes need in order to build. Each variable
-/// is set from the repository secret of the same name.
-fn secret_env_lines(recipes: &[&Recipe]) -> String {
+/// Returns an `env` line for each variable that the recipes need in order to lock, and with
+/// `runs_steps` to build. Each variable is set from the repository secret of the same name.
+pub(super) fn secret_env_lines(recipes: &[&Recipe], runs_steps: bool) -> String {
     let mut names = BTreeSet::new();
     for recipe in recipes.iter().flat_map(|recipe| recipe.self_and_stages()) {
         // These variables supply the URLs of the recipe's additional Python indexes.
@@ -106,7 +170,9 @@ fn secret_env_lines(recipes: &[&Recipe]) -> String {
         let channels = recipe.conda.iter().flat_map(Conda::searched_channels);
         let channels = channels.filter(|channel| *channel != ChannelName::conda_forge());
         names.extend(channels.map(|channel| channel.setting_name()));
-        names.extend(recipe.secrets().map(secret_variable));
+        if runs_steps {
+            names.extend(recipe.secrets().map(secret_variable));
+        }
     }
     names
         .iter()
@@ -114,24 +180,19 @@ fn secret_env_lines(recipes: &[&Recipe]) -> String {
         .collect()
 }
 
+pub(super) fn job_name(recipe: &Recipe) -> &str {
+    (recipe.entry_name()).unwrap_or(recipe.name.reference().repository())
+}
+
 /// Returns a recipe's line in the job matrix.
-fn matrix_line(recipe: &Recipe, runs_on: &[String]) -> String {
-    let runner = if !runs_on.is_empty() {
-        let labels: Vec<_> = runs_on
-            .iter()
-            .map(|label| json_string(escape_expressions(label.trim())))
-            .collect();
-        format!("[{}]", labels.join(", "))
-    } else if recipe.arch == Arch::Arm64 {
-        "ubuntu-24.04-arm".into()
-    } else {
-        "ubuntu-24.04".into()
-    };
-    let entry = json_string(
-        recipe
-            .entry_name()
-            .unwrap_or(recipe.name.reference().repository()),
-    );
+pub(super) fn matrix_line(recipe: &Recipe, options: &GithubWorkflowArgs) -> String {
+    let runner = options
+        .runner_labels()
+        .unwrap_or_else(|| match recipe.arch {
+            Arch::Amd64 => "ubuntu-24.04".into(),
+            Arch::Arm64 => "ubuntu-24.04-arm".into(),
+        });
+    let entry = json_string(job_name(recipe));
     format!("          - {{ entry: {entry}, runner: {runner} }}\n")
 }
 
@@ -172,33 +233,35 @@ fn publishing_steps(registry: &str, build_run: &str, publish_run: &str) -> Strin
     )
 }
 
-/// Returns the workflow's YAML. `recipes` were loaded from `path` with the `--set` values in
+/// Returns the workflows' YAML. `recipes` were loaded from `path` with the `--set` values in
 /// `overrides`.
-pub fn workflow(
+pub fn workflows(
     recipes: &[&Recipe],
     path: &str,
     overrides: &[String],
     options: &GithubWorkflowArgs,
-) -> String {
+) -> GithubWorkflows {
+    let subject = WorkflowSubject {
+        recipes,
+        path,
+        overrides,
+        options,
+    };
+    GithubWorkflows {
+        build: build_workflow(&subject),
+        upkeep: (!options.no_upkeep).then(|| upkeep::workflow(&subject)),
+    }
+}
+
+fn build_workflow(subject: &WorkflowSubject) -> String {
+    let WorkflowSubject {
+        recipes,
+        path,
+        options,
+        ..
+    } = subject;
     let cudabox_run_entry = |command: &str, flags: &[&str]| {
-        let mut words = vec![
-            "uvx",
-            "--from",
-            &options.install,
-            "cudabox",
-            command,
-            path,
-            "--locked",
-        ];
-        for set_argument in overrides {
-            words.extend(["--set", set_argument]);
-        }
-        words.extend(flags);
-        let mut line = shell_join(words);
-        // A recipe with a matrix builds one entry in each job.
-        if recipes[0].entry.is_some() {
-            line += " --only \"$ENTRY\"";
-        }
+        let line = subject.command_for_entry(command, flags);
         let indented = escape_expressions(&line).replace('\n', "\n          ");
         format!("run: |\n          {indented}")
     };
@@ -251,16 +314,14 @@ jobs:
       ENTRY: ${{{{ matrix.entry }}}}{publish_env}{secret_env}
     steps:
       - uses: actions/checkout@v4
-      - name: Make room for the image
-        if: runner.environment == 'github-hosted'
-        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet
+{MAKE_ROOM_STEP}
       - uses: astral-sh/setup-uv@v6
 {steps}",
         name = json_string(escape_expressions(path.trim_start_matches("./"))),
-        secret_env = secret_env_lines(recipes),
+        secret_env = secret_env_lines(recipes, true),
         jobs = recipes
             .iter()
-            .map(|recipe| matrix_line(recipe, &options.runs_on))
+            .map(|recipe| matrix_line(recipe, options))
             .collect::<String>(),
         publish_env = if options.to.is_some() {
             publish_env

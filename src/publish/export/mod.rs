@@ -10,6 +10,7 @@ pub mod containers;
 pub mod github;
 pub mod lmod;
 pub mod slurm;
+mod upkeep;
 
 use std::fs;
 use std::path::{self, Path, PathBuf};

@@ -325,7 +325,8 @@ impl<R: Read> Read for CheckedBlobReader<R> {
             && self.hasher.clone().blob() != self.expected
         {
             let digest = Digest(self.expected.sha256);
-            return Err(io::Error::other(format!("{digest} has another hash")));
+            let message = format!("{digest} has another hash");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
         Ok(count)
     }

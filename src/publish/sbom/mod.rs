@@ -9,36 +9,53 @@
 //! An extension is a Python package that does not come from an index as a wheel, such as one that
 //! is built from source. A `Blob` is the size and hash of a file, not its content.
 
+mod licenses;
+mod reading;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use pep440_rs::Version;
+use pep508_rs::PackageName;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
+pub use reading::read_packages;
+
 use crate::formats::deb::Origin;
-use crate::formats::installed::{InstalledPackage, InstalledPackages};
+use crate::formats::installed::{DeclaredLicense, InstalledPackage, InstalledPackages};
 use crate::model::{Blob, Sha256};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{
-    CONDA_LAYER, CondaPackage, Deb, Lock, LockedBase, LockedExtension, LockedFile, Wheel,
+    CONDA_LAYER, CondaPackage, Deb, Ecosystem, Lock, LockedBase, LockedExtension, LockedFile, Wheel,
 };
 use crate::recipe::Recipe;
+use licenses::cyclonedx_licenses;
 
 pub const MEDIA_TYPE: &str = "application/vnd.cyclonedx+json";
 
 /// Returns the SBOM as JSON text.
 ///
 /// `installed` holds the packages that were found in the built image. Without it, the SBOM lists
-/// the lock's packages, which leaves out those of the base image and those that steps install.
+/// the lock's packages, which leaves out those that steps install, and has few licences.
 pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPackages>) -> String {
     let mut components = vec![os_component(recipe)];
     components.extend(image_and_file_components(lock));
-    components.extend(match installed {
-        Some(installed) => installed_package_components(recipe, lock, installed),
-        None => locked_package_components(recipe, lock),
-    });
+    // Of two components with one reference, the later is kept. An installed one has its licences.
+    components.extend(unpacked_wheels(lock).map(locked_wheel_component));
+    match installed {
+        Some(installed) => components.extend(package_components(recipe, lock, installed)),
+        None => {
+            components.extend(package_components(recipe, lock, &locked_packages(lock)));
+            // `as_source` describes an extension's source archive as if it were a wheel.
+            let sources = lock
+                .extensions
+                .iter()
+                .filter_map(LockedExtension::as_source);
+            components.extend(sources.map(|source| locked_wheel_component(&source)));
+        }
+    }
     // The map sorts the components and removes duplicates.
     let components_by_bom_ref: BTreeMap<_, _> = components
         .into_iter()
@@ -68,6 +85,10 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
         },
         "components": Vec::from_iter(components_by_bom_ref.values()),
     });
+    let dependencies = dependencies(lock, components_by_bom_ref.values());
+    if !dependencies.is_empty() {
+        document["dependencies"] = dependencies.into();
+    }
     document["serialNumber"] = serial_number(&document).into();
     format!("{document:#}\n")
 }
@@ -107,47 +128,80 @@ fn image_and_file_components(lock: &Lock) -> Vec<Value> {
     components
 }
 
-fn locked_package_components(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
-    let mut components = Vec::new();
-    for deb in &lock.debs {
-        components.push(deb_component(recipe, &package_of_deb(deb), Some(deb)));
-    }
-    components.extend(lock.wheels.iter().map(locked_wheel_component));
-    for package in conda_packages(lock) {
-        components.push(conda_component(&package_of_conda(package), Some(package)));
-        // Security advisories name the Python project, so that is listed too.
-        for (name, version) in &package.provides {
-            let provided = InstalledPackage {
-                name: name.to_string(),
+/// Lists the packages that a lock knows of.
+pub fn locked_packages(lock: &Lock) -> InstalledPackages {
+    let python_package = |name: &PackageName, version: &Version| InstalledPackage {
+        name: name.to_string(),
+        version: version.to_string(),
+        ..InstalledPackage::default()
+    };
+    let mut debs: Vec<_> = lock.installed_debs().map(package_of_deb).collect();
+    for (name, version) in lock.deb_versions() {
+        if !debs.iter().any(|deb| deb.name == name) {
+            debs.push(InstalledPackage {
+                name: name.into(),
                 version: version.to_string(),
                 ..InstalledPackage::default()
-            };
-            components.push(wheel_component(&provided, None));
+            });
         }
     }
-    // `as_source` describes an extension's source archive as if it were a wheel. It skips an
-    // extension whose version is known only after building.
-    for source in lock
-        .extensions
-        .iter()
-        .filter_map(LockedExtension::as_source)
-    {
-        components.push(locked_wheel_component(&source));
+    let mut wheels: Vec<_> = lock.wheels.iter().map(package_of_wheel).collect();
+    // Security advisories name the Python project, so that of a conda package is listed too.
+    let provided = conda_packages(lock).flat_map(|package| &package.provides);
+    wheels.extend(provided.map(|(name, version)| python_package(name, version)));
+    // The version of some extensions is known only after building.
+    let extensions = (lock.extensions.iter())
+        .filter_map(|it| Some(python_package(&it.name, it.version.as_ref()?)));
+    wheels.extend(extensions);
+    InstalledPackages {
+        debs,
+        wheels,
+        conda: conda_packages(lock).map(package_of_conda).collect(),
     }
-    components
 }
 
-/// Lists the installed packages. Those that match the lock also get their hash and layer.
-fn installed_package_components(
-    recipe: &Recipe,
-    lock: &Lock,
-    installed: &InstalledPackages,
-) -> Vec<Value> {
+/// Returns the wheels that provide the CUDA toolkit, which are only unpacked, and so leave no
+/// metadata in the image.
+pub(super) fn unpacked_wheels(lock: &Lock) -> impl Iterator<Item = &Wheel> {
+    // They are outside `VENV_LAYER`, the layer of the recipe's Python packages. pip's own wheel is
+    // also outside that layer, but it is installed normally.
+    (lock.wheels.iter()).filter(|wheel| wheel.layer != VENV_LAYER && wheel.name.as_ref() != "pip")
+}
+
+/// Returns the lock's dependencies between the components. In CycloneDX, a component that has no
+/// entry has unknown dependencies.
+fn dependencies<'a>(lock: &Lock, components: impl Iterator<Item = &'a Value>) -> Vec<Value> {
+    let mut references = BTreeMap::new();
+    for component in components {
+        let purl = component["purl"].as_str().unwrap_or_default();
+        let ecosystem = match purl.split('/').next() {
+            Some("pkg:deb") => Ecosystem::Deb,
+            Some("pkg:conda") => Ecosystem::Conda,
+            Some("pkg:pypi") => Ecosystem::Wheel,
+            _ => continue,
+        };
+        let id = ecosystem.id(component["name"].as_str().unwrap_or_default());
+        // A package may bundle a copy of another. The locked one is that with a hash.
+        if !references.contains_key(&id) || component.get("hashes").is_some() {
+            references.insert(id, purl);
+        }
+    }
+    let mut dependencies = Vec::new();
+    for (package, needed) in lock.dependency_edges() {
+        if let Some(reference) = references.get(&package) {
+            let needed: BTreeSet<_> = needed.iter().filter_map(|it| references.get(it)).collect();
+            dependencies.push(json!({"ref": reference, "dependsOn": needed}));
+        }
+    }
+    dependencies
+}
+
+/// Describes packages. Those that match the lock also get their hash and layer.
+fn package_components(recipe: &Recipe, lock: &Lock, installed: &InstalledPackages) -> Vec<Value> {
     let mut components = Vec::new();
     for package in &installed.debs {
         let locked = lock
-            .debs
-            .iter()
+            .installed_debs()
             .find(|deb| package_of_deb(deb).is_same_release(package));
         components.push(deb_component(recipe, package, locked));
     }
@@ -163,15 +217,6 @@ fn installed_package_components(
             .find(|wheel| package_of_wheel(wheel).is_same_release(package));
         components.push(wheel_component(package, locked));
     }
-
-    // Wheels that provide the CUDA toolkit are only unpacked, so they leave no metadata in the
-    // image. They are recognised by being outside `VENV_LAYER`, the layer of the recipe's Python
-    // packages. pip's own wheel is also outside that layer, but it is installed normally.
-    let toolkit_wheels = lock
-        .wheels
-        .iter()
-        .filter(|wheel| wheel.layer != VENV_LAYER && wheel.name.as_ref() != "pip");
-    components.extend(toolkit_wheels.map(locked_wheel_component));
     components
 }
 
@@ -248,9 +293,6 @@ fn conda_component(package: &InstalledPackage, locked: Option<&CondaPackage>) ->
     qualifiers += &format!("&channel={channel}&subdir={}", locked.subdir);
     let mut component = library_component("conda", package, &qualifiers);
     add_hash_and_layer(&mut component, &locked.blob, CONDA_LAYER);
-    if let Some(license) = &locked.license {
-        component["licenses"] = json!([{"license": {"name": license}}]);
-    }
     component
 }
 
@@ -273,7 +315,13 @@ fn library_component(purl_type: &str, package: &InstalledPackage, qualifiers: &s
         purl_escape(name),
         purl_escape(version)
     );
-    json!({"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl})
+    let mut component =
+        json!({"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl});
+    let licenses = cyclonedx_licenses(&package.license);
+    if !licenses.is_empty() {
+        component["licenses"] = licenses.into();
+    }
+    component
 }
 
 fn add_hash_and_layer(component: &mut Value, blob: &Blob, layer: &str) {
@@ -315,6 +363,7 @@ fn package_of_conda(package: &CondaPackage) -> InstalledPackage {
         name: package.name.to_string(),
         version: package.version.to_string(),
         build: Some(package.build.to_string()),
+        license: DeclaredLicense::named(package.license.as_deref()),
         ..InstalledPackage::default()
     }
 }

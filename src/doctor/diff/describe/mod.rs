@@ -5,6 +5,7 @@
 //! cudabox builds an image. A lock is the file that pins the exact versions for a recipe.
 
 mod observed;
+mod published;
 mod recipe;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +27,11 @@ enum DescriptionSource {
     Lock,
     /// A recipe together with its up-to-date lock.
     LockedRecipe,
+    /// An image in a registry, which is known from its recipe, lock and configuration, and perhaps
+    /// from a list of its packages.
+    Published {
+        has_sbom: bool,
+    },
 }
 
 /// One side of a comparison.
@@ -35,6 +41,8 @@ pub struct SetupDescription {
     source: DescriptionSource,
     /// The properties that are known from the image itself and do not appear in its capture.
     absent_from_capture: BTreeSet<DiffProperty>,
+    /// The properties of a published image that its recipe and its lock do not have.
+    absent_from_lock: BTreeSet<DiffProperty>,
     /// A hash of the image's layers, if this describes an image.
     pub(super) layers: Option<String>,
 }
@@ -55,6 +63,7 @@ impl SetupDescription {
             values: BTreeMap::new(),
             source,
             absent_from_capture: BTreeSet::new(),
+            absent_from_lock: BTreeSet::new(),
             layers: None,
         }
     }
@@ -87,12 +96,17 @@ impl SetupDescription {
     /// Returns whether this side's source would list `property` if the setup had that property. If
     /// so, a property that only `other` has is a real difference, and not just unstated.
     pub(super) fn would_list(&self, property: &DiffProperty, other: &Self) -> bool {
-        use DescriptionSource::{Capture, Image, Lock, LockedRecipe, Recipe};
-        if let Some(answer) = self.would_list_for_image(property, other) {
+        use DescriptionSource::{Capture, Image, Lock, LockedRecipe, Published, Recipe};
+        if let Some(answer) = (self.would_list_for_published(property, other))
+            .or_else(|| self.would_list_for_image(property, other))
+        {
             return answer;
         }
-        let [own_source, other_source] = [self.source, other.source]
-            .map(|source| if source == Image { Capture } else { source });
+        let [own_source, other_source] = [self.source, other.source].map(|source| match source {
+            Image => Capture,
+            Published { .. } => LockedRecipe,
+            source => source,
+        });
         let both_are_among = |sources: &[DescriptionSource]| {
             sources.contains(&own_source) && sources.contains(&other_source)
         };

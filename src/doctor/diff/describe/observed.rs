@@ -27,6 +27,12 @@ pub struct ImageConfig {
     pub workdir: Option<String>,
 }
 
+impl ImageConfig {
+    pub(super) fn layers_hash(&self) -> String {
+        Sha256::of(self.layers.concat()).short()
+    }
+}
+
 impl SetupDescription {
     /// Describes an image. `recipe` is the recipe that is recorded in it, if cudabox built it.
     pub fn from_image(
@@ -40,48 +46,13 @@ impl SetupDescription {
             // `true`, because `observed` comes from a capture of the image.
             ..Self::from_report(observed, true)
         };
-        description.layers = Some(Sha256::of(image.layers.concat()).short());
+        description.layers = Some(image.layers_hash());
 
         let mut from_image = Self::new(DescriptionSource::Image);
         if let Some(recipe) = recipe {
             from_image.set_recipe_settings(recipe);
         }
-        for (name, value) in image.env.iter().filter_map(|line| line.split_once('=')) {
-            from_image.set(
-                DiffProperty::Variable(name.into()),
-                variable_value(name, value),
-            );
-        }
-        for (name, words) in [
-            ("image.entrypoint", &image.entrypoint),
-            ("image.cmd", &image.cmd),
-        ] {
-            from_image.set(
-                DiffProperty::Key(name),
-                DiffValue::list(words.iter().map(DiffValue::text)),
-            );
-        }
-        for (name, text) in [
-            ("image.user", &image.user),
-            ("image.workdir", &image.workdir),
-        ] {
-            from_image.set(
-                DiffProperty::Key(name),
-                text.as_ref()
-                    .filter(|text| !text.is_empty())
-                    .map(DiffValue::text),
-            );
-        }
-        for (name, version) in installed.debs() {
-            from_image.set(DiffProperty::Deb(name.into()), DiffValue::text(version));
-        }
-        for package in &installed.conda {
-            let build = package.build.clone().unwrap_or_default();
-            from_image.set(
-                DiffProperty::Conda(package.name.clone()),
-                DiffValue::CondaBuild(package.version.clone(), build),
-            );
-        }
+        from_image.set_image_settings(image, installed);
 
         // An image records only the names of its stages.
         from_image.values.remove(&DiffProperty::Key("stages"));
@@ -92,6 +63,50 @@ impl SetupDescription {
             }
         }
         description
+    }
+
+    /// Records an image's configuration, its debs and its conda packages.
+    pub(super) fn set_image_settings(
+        &mut self,
+        image: &ImageConfig,
+        installed: &InstalledPackages,
+    ) {
+        for (name, value) in image.env.iter().filter_map(|line| line.split_once('=')) {
+            self.set(
+                DiffProperty::Variable(name.into()),
+                variable_value(name, value),
+            );
+        }
+        for (name, words) in [
+            ("image.entrypoint", &image.entrypoint),
+            ("image.cmd", &image.cmd),
+        ] {
+            self.set(
+                DiffProperty::Key(name),
+                DiffValue::list(words.iter().map(DiffValue::text)),
+            );
+        }
+        for (name, text) in [
+            ("image.user", &image.user),
+            ("image.workdir", &image.workdir),
+        ] {
+            self.set(
+                DiffProperty::Key(name),
+                text.as_ref()
+                    .filter(|text| !text.is_empty())
+                    .map(DiffValue::text),
+            );
+        }
+        for (name, version) in installed.debs() {
+            self.set(DiffProperty::Deb(name.into()), DiffValue::text(version));
+        }
+        for package in &installed.conda {
+            let build = package.build.clone().unwrap_or_default();
+            self.set(
+                DiffProperty::Conda(package.name.clone()),
+                DiffValue::CondaBuild(package.version.clone(), build),
+            );
+        }
     }
 
     /// Describes a report. A complete capture lists everything that it finds, while pasted text has

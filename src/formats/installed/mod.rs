@@ -1,16 +1,20 @@
 //! Lists the packages in an image, from the records of dpkg, Python and conda.
 
+mod license;
+
 use deb822_fast::borrowed::iter_paragraphs_borrowed;
 use pep508_rs::PackageName;
+
+pub use license::DeclaredLicense;
 
 use crate::model::{LogError, file_name};
 
 pub const DPKG_STATUS: &str = "var/lib/dpkg/status";
-const MAX_STATUS_BYTES: u64 = 64 << 20;
+const MAX_RECORD_BYTES: u64 = 64 << 20;
 const PYTHON_METADATA_SUFFIXES: [&str; 3] =
     [".dist-info/METADATA", ".egg-info/PKG-INFO", ".egg-info"];
-/// The number of bytes to read of a Python metadata file. The name and version are near its top.
-const PYTHON_HEADER_BYTES: u64 = 4 << 10;
+/// The number of bytes to read of a Python metadata file. Its fields may hold a licence's text.
+const PYTHON_HEADER_BYTES: u64 = 256 << 10;
 
 /// The debs, Python packages and conda packages that are installed in an image.
 #[derive(Default)]
@@ -30,6 +34,7 @@ pub struct InstalledPackage {
     pub build: Option<String>,
     /// A deb's source package, as `NAME` or `NAME@VERSION`. Security advisories use this name.
     pub source: Option<String>,
+    pub license: DeclaredLicense,
 }
 
 impl InstalledPackage {
@@ -57,10 +62,8 @@ impl InstalledPackages {
     ///
     /// `path` is relative to the image's root.
     pub fn bytes_to_read(path: &str) -> Option<u64> {
-        if path == DPKG_STATUS {
-            Some(MAX_STATUS_BYTES)
-        } else if conda_package(path).is_some() {
-            Some(0)
+        if path == DPKG_STATUS || conda_package(path).is_some() {
+            Some(MAX_RECORD_BYTES)
         } else if PYTHON_METADATA_SUFFIXES
             .iter()
             .any(|suffix| path.ends_with(suffix))
@@ -83,13 +86,14 @@ impl InstalledPackages {
         if path == DPKG_STATUS {
             self.add_dpkg_status(text);
         } else if let Some(package) = conda_package(path) {
-            self.conda.push(package);
+            let license = DeclaredLicense::of_conda_record(text);
+            self.conda.push(InstalledPackage { license, ..package });
         } else {
-            self.add_python_metadata(text);
+            self.add_python_metadata(path, text);
         }
     }
 
-    fn add_python_metadata(&mut self, text: &str) {
+    fn add_python_metadata(&mut self, path: &str, text: &str) {
         let field = |name| {
             text.lines()
                 .find_map(|line| line.strip_prefix(name))
@@ -100,6 +104,7 @@ impl InstalledPackages {
             self.wheels.push(InstalledPackage {
                 name: name.to_string(),
                 version: version.into(),
+                license: DeclaredLicense::of_python_metadata(path, text),
                 ..InstalledPackage::default()
             });
         }
@@ -121,8 +126,8 @@ impl InstalledPackages {
                     name,
                     version,
                     arch: field("Architecture"),
-                    build: None,
                     source,
+                    ..InstalledPackage::default()
                 });
             }
         }

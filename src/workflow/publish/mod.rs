@@ -4,26 +4,31 @@
 //! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
 //! possible if it breaks no compatibility rule.
 
-use std::collections::BTreeMap;
+mod tag_plan;
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use serde::Serialize;
 
 use super::docker_hosts::DockerHosts;
 use super::matrix::Matrix;
-use super::recipe_file::RecipeFile;
 use super::session::BuildSession;
 use super::shared_cache;
 use super::verification::{GpuOptions, Verifier};
 use crate::build;
+use crate::host::Context;
 use crate::host::docker::{DockerHost, DockerImage};
-use crate::host::{Context, Terminal};
-use crate::model::{Cause, Error, Finding, LogError, Result, join_words};
+use crate::model::{Cause, Finding, Result, join_words};
 use crate::plan::LockedRecipe;
+use crate::publish::shared_tag::{self, IndexUpdate};
 use crate::publish::{
-    self, Digest, ImageDifference, ImageRepository, PushSummary, RegistryClient, TagTemplate,
-    Upload, export,
+    self, Descriptor, Digest, ImageDifference, ImageRepository, PushSummary, RegistryClient,
+    TagTemplate, TagUpdate, Upload, export,
 };
-use crate::recipe::Recipe;
-use crate::resolve::{self, RecipeLocks};
+use crate::resolve::RecipeLocks;
 use crate::verify::{CheckStatus, VerificationReport};
+use tag_plan::{ImageTags, SharedTag, TagPlan};
 
 /// The number of differing files that are printed for a tag. `--json` lists them all.
 const MAX_DIFFERENCES_SHOWN: usize = 50;
@@ -45,14 +50,48 @@ pub struct PreparedPublish<'a> {
     /// The locked recipe of each possible entry.
     pub entries: Vec<Result<LockedRecipe>>,
     session: &'a BuildSession,
-    tag_templates: &'a [TagTemplate],
+    tags: TagPlan<'a>,
     registry: RegistryClient,
+    /// The manifests that this command has pushed or would push, by their part tags.
+    parts: Mutex<HashMap<String, Descriptor>>,
 }
 
 /// A built image, and the tags that it gets in the registry.
 pub struct TaggedImage {
     pub image: DockerImage,
-    pub tags: Vec<String>,
+    tags: ImageTags,
+}
+
+impl TaggedImage {
+    pub fn first_tag(&self) -> &str {
+        let mut tags = self.tags.own.iter().chain(&self.tags.shared);
+        tags.next().expect("an image has at least one tag")
+    }
+}
+
+/// The result of pushing one image.
+pub struct PushedImage {
+    pub summary: PushSummary,
+    /// The files of the CUDA toolkit that NVIDIA's licence does not list as distributable.
+    pub unlisted_files: Vec<String>,
+}
+
+/// The state of a tag that the images of several architectures share.
+#[derive(Serialize)]
+pub struct SharedTagResult {
+    pub tag: String,
+    pub architectures: Vec<String>,
+    /// This is `None` if the tag was left as it was, because an image is missing.
+    #[serde(flatten)]
+    pub update: Option<IndexUpdate>,
+    missing: Vec<MissingPart>,
+}
+
+#[derive(Serialize)]
+struct MissingPart {
+    entry: String,
+    /// The tag under which the entry's image was looked for.
+    tag: Option<String>,
 }
 
 /// The result of `publish --check` for one image.
@@ -99,20 +138,21 @@ impl<'a> PreparedPublish<'a> {
         } else {
             file.locks()?
         };
-        refuse_shared_tags(file, locks, target.tags, &matrix, &context.terminal)?;
+        let tags = TagPlan::new(file, locks, target.tags, &matrix, &context.terminal)?;
         Ok(Self {
             matrix,
             hosts,
             verifier,
             entries,
             session,
-            tag_templates: target.tags,
+            tags,
             registry,
+            parts: Mutex::default(),
         })
     }
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
-        let tags = publish::expand_tags(self.tag_templates, &locked.recipe, &locked.lock)?;
+        let tags = self.tags.tags_of(locked)?;
         let image = self.session.named_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in_image(&image)?;
         Ok(TaggedImage { image, tags })
@@ -127,21 +167,91 @@ impl<'a> PreparedPublish<'a> {
         tagged: &TaggedImage,
         report: &VerificationReport,
         dry_run: bool,
-    ) -> Result<PushSummary> {
+    ) -> Result<PushedImage> {
         let contents = build::image_contents(context, &tagged.image).await?;
+        let unlisted_files = publish::report_unlisted_files(context, &contents).await?;
+        let ImageTags { own, part, .. } = &tagged.tags;
         let upload = Upload {
             context,
             registry: &self.registry,
             contents: &contents,
-            tags: &tagged.tags,
+            tags: &Vec::from_iter(own.iter().chain(part).cloned()),
         };
-        if dry_run {
-            upload.dry_run().await
+        let mut summary = if dry_run {
+            upload.dry_run().await?
         } else {
             let summary = upload.push(&locked.recipe, &locked.lock, report).await?;
             shared_cache::put(self.session, context, locked).await?;
-            Ok(summary)
+            summary
+        };
+        summary.tags.truncate(own.len());
+        if let Some(part) = part {
+            let mut parts = self.parts.lock().unwrap_or_else(PoisonError::into_inner);
+            parts.insert(part.clone(), summary.descriptor.clone());
         }
+        Ok(PushedImage {
+            summary,
+            unlisted_files,
+        })
+    }
+
+    /// Points each shared tag at the images of all its architectures, if they are all published.
+    /// Call this after every entry has been pushed.
+    pub async fn push_shared_tags(&self, dry_run: bool) -> Result<Vec<SharedTagResult>> {
+        let parts = (self.parts.lock().unwrap_or_else(PoisonError::into_inner)).clone();
+        let mut results = Vec::new();
+        for SharedTag { tag, members } in &self.tags.shared {
+            let mut manifests = Vec::new();
+            let mut missing = Vec::new();
+            for member in members {
+                let manifest = match &member.part_tag {
+                    // An earlier push does not stand in for an entry that has just failed.
+                    Some(part) if member.is_selected => parts.get(part).cloned(),
+                    Some(part) => {
+                        shared_tag::manifest_for_arch(&self.registry, part, member.arch).await?
+                    }
+                    None => None,
+                };
+                match manifest {
+                    Some(manifest) => manifests.push((member.arch, manifest)),
+                    None => missing.push(MissingPart {
+                        entry: member.entry.clone(),
+                        tag: member.part_tag.clone(),
+                    }),
+                }
+            }
+            let update = if missing.is_empty() {
+                Some(shared_tag::push_index(&self.registry, tag, manifests, dry_run).await?)
+            } else {
+                self.report_missing_parts(tag, &missing);
+                None
+            };
+            results.push(SharedTagResult {
+                tag: tag.clone(),
+                architectures: members.iter().map(|it| it.arch.to_string()).collect(),
+                update,
+                missing,
+            });
+        }
+        Ok(results)
+    }
+
+    fn report_missing_parts(&self, tag: &str, missing: &[MissingPart]) {
+        let entries = join_words(
+            missing.iter().map(|part| format!("`{}`", part.entry)),
+            "and",
+        );
+        let message = format!(
+            "{}:{tag} is for several architectures, and stays as it is without {entries}",
+            self.registry.repository
+        );
+        let fix = if missing.iter().any(|part| part.tag.is_none()) {
+            "run `cudabox lock` for the whole matrix, and publish every entry from that lock"
+        } else {
+            "publish the rest from the same recipe, lock and files, here or in another job"
+        };
+        let warning = Finding::warning(Cause::NotPublished, message).with_fix(fix);
+        self.session.context.terminal.emit(warning);
     }
 
     /// Compares an image with what each of its tags points to in the registry. Each tag is reported
@@ -149,6 +259,7 @@ impl<'a> PreparedPublish<'a> {
     pub async fn compare(
         &self,
         context: &Context,
+        locked: &LockedRecipe,
         tagged: &TaggedImage,
     ) -> Result<RegistryComparison> {
         let contents = build::image_contents(context, &tagged.image).await?;
@@ -156,9 +267,17 @@ impl<'a> PreparedPublish<'a> {
             context,
             registry: &self.registry,
             contents: &contents,
-            tags: &tagged.tags,
+            tags: &tagged.tags.own,
         };
-        let plan = upload.dry_run().await?;
+        let mut plan = upload.dry_run().await?;
+        for tag in &tagged.tags.shared {
+            let manifest =
+                shared_tag::manifest_for_arch(&self.registry, tag, locked.recipe.arch).await?;
+            plan.tags.push(TagUpdate {
+                tag: tag.clone(),
+                previous: manifest.map(|manifest| manifest.digest),
+            });
+        }
 
         let mut is_same = true;
         let mut summary = String::new();
@@ -233,62 +352,6 @@ async fn list_differences(
         ));
     }
     Ok(differences)
-}
-
-/// Refuses a tag that two selected entries would share. A clash with an entry that `--only` leaves
-/// out is only a warning, because it may be intended, or another CI job may publish that entry.
-fn refuse_shared_tags(
-    file: &RecipeFile,
-    locks: &RecipeLocks,
-    tag_templates: &[TagTemplate],
-    matrix: &Matrix,
-    terminal: &Terminal,
-) -> Result<()> {
-    let mut recipes = Vec::new();
-    for unevaluated in file.unevaluated_without_only()? {
-        let evaluated = resolve::read_recipes_as_locked(&[unevaluated], Some(locks))
-            .ok_or_log("read an entry of the matrix");
-        recipes.extend(evaluated.unwrap_or_default());
-    }
-
-    let mut entries_by_tag = BTreeMap::<_, Vec<_>>::new();
-    for recipe in &recipes {
-        // An entry that is not selected may have no lock yet, and then it has no tags either.
-        let Some(lock) = locks.previous(recipe) else {
-            continue;
-        };
-        let tags = publish::expand_tags(tag_templates, recipe, lock)
-            .ok_or_log("compute the tags of an entry");
-        for tag in tags.unwrap_or_default() {
-            entries_by_tag
-                .entry(tag)
-                .or_default()
-                .extend(recipe.entry_name());
-        }
-    }
-
-    let selected_entry_names: Vec<_> = matrix
-        .possible_recipes()
-        .into_iter()
-        .filter_map(Recipe::entry_name)
-        .collect();
-    for (tag, names) in entries_by_tag.iter().filter(|(_, names)| names.len() > 1) {
-        let message = format!(
-            "{} would have the same tag, `{tag}`",
-            join_words(names, "and")
-        );
-        let fix = "give a --tag that tells them apart, such as `{entry}`";
-        match names
-            .iter()
-            .filter(|name| selected_entry_names.contains(name))
-            .count()
-        {
-            0 => {}
-            1 => terminal.emit(Finding::warning(Cause::BadInput, message).with_fix(fix)),
-            _ => return Err(Error::input(message, fix)),
-        }
-    }
-    Ok(())
 }
 
 /// Returns the error that keeps an image with this report from being pushed, if there is one.

@@ -6,6 +6,8 @@
 //! recipe. A stack is the set of OS, CUDA, cuDNN, Python and framework versions that a recipe
 //! resolves to.
 
+mod stored;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -91,6 +93,14 @@ impl ImportJob<'_> {
         notes: Vec<Finding>,
         terminal: &Terminal,
     ) -> Result<ImportSummary> {
+        if !dockerfile::has_dockerfile_name(self.source)
+            && let Some(reference) = parse_image_argument(self.source)
+        {
+            self.check_flags(ImportFormat::Report)?;
+            if let Some(summary) = self.restore(&reference, terminal).await? {
+                return Ok(summary);
+            }
+        }
         let (input, embedded) = self.read_source(terminal).await?;
         let format = ImportFormat::of(self.source, &input.text)?;
         self.check_flags(format)?;

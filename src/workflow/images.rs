@@ -1,1 +1,0 @@
-//! Does the job of `cudabox images`.

@@ -1,0 +1,92 @@
+//! Gives back the recipe and the lock of an image that is still as cudabox built it. The image is
+//! neither pulled nor run.
+
+use super::{ImportJob, ImportSummary};
+use crate::host::{Context, Terminal};
+use crate::import::EmbeddedRecipe;
+use crate::model::{Cause, Finding, ImageRef, LogError, Result, escaped_json, strip_control_codes};
+use crate::plan::lock::Lock;
+use crate::recipe::{EXTENSIONS_STAGE, Recipe};
+use crate::workflow::stored_recipe::{self, RemoteImage};
+use crate::{build, files};
+
+impl ImportJob<'_> {
+    /// Writes the image's recipe and lock. Returns `None` if the image must be examined instead.
+    pub(super) async fn restore(
+        &self,
+        reference: &ImageRef,
+        terminal: &Terminal,
+    ) -> Result<Option<ImportSummary>> {
+        if self.fixed || !self.gpus.is_empty() || self.driver.is_some() {
+            return Ok(None);
+        }
+        let context = Context::new(terminal, false)?;
+        let Some(EmbeddedRecipe {
+            recipe: stored,
+            lock: Some(mut lock),
+        }) = unchanged_records(&context, reference).await?
+        else {
+            return Ok(None);
+        };
+        // The other kind of import removes credentials.
+        if (stored.refuse_credentials().ok_or_log("restore the recipe")).is_none() {
+            return Ok(None);
+        }
+        let lock_path = Lock::path_for(self.out);
+        files::refuse_to_overwrite(&lock_path, self.force)?;
+
+        // Building the recipe must not replace the image that it came from.
+        let name = stored.name.reference();
+        let keeps_name =
+            (name.repository(), name.tag()) != (reference.repository(), reference.tag());
+        let (yaml, omissions) = stored.restored_yaml(keeps_name);
+        let mut text = format!("# Written by `cudabox import`: the recipe of {reference}.\n");
+        for omission in &omissions {
+            let comment = escaped_json(&strip_control_codes(omission));
+            text += &format!("# not carried: {comment}\n");
+        }
+        text += &yaml;
+        let recipe = Recipe::from_text("the imported recipe", &text)?;
+        if let Some(stages) = lock.asked.get_mut("stages") {
+            stages.retain(|name| name == EXTENSIONS_STAGE);
+        }
+        lock.asked.retain(|_, values| !values.is_empty());
+
+        files::write_atomically(&lock_path, lock.to_text().as_bytes())?;
+        files::write_atomically(self.out, text.as_bytes())?;
+        terminal.status("Wrote", lock_path.display().to_string());
+        for omission in omissions {
+            let note = Finding::note(Cause::NotCarried, format!("not carried: {omission}"));
+            terminal.emit(note.with_fix("take it from the project that the image was built from"));
+        }
+        if recipe.runs_commands() || !recipe.checks.is_empty() {
+            let message = "the recipe has commands from the image, which `build` will run";
+            let warning = Finding::warning(Cause::UntrustedRecipe, message);
+            terminal.emit(warning.with_fix("read them first, unless you trust the image"));
+        }
+        Ok(Some(ImportSummary {
+            source: self.source.to_owned(),
+            stack: lock.verdict(&recipe).stack,
+            needs_as_is: lock.stack.as_is,
+        }))
+    }
+}
+
+/// Returns the image's recipe and lock, unless something was added after cudabox built it.
+async fn unchanged_records(
+    context: &Context,
+    reference: &ImageRef,
+) -> Result<Option<EmbeddedRecipe>> {
+    if let Some(image) = stored_recipe::find_local(context, reference).await? {
+        if !build::is_built_by_cudabox(context, &image).await? {
+            return Ok(None);
+        }
+        return stored_recipe::of_local(context, &image).await;
+    }
+    match stored_recipe::find_unpulled(context, reference).await? {
+        Some(RemoteImage { registry, image }) => {
+            stored_recipe::of_published(&registry, &image).await
+        }
+        None => Ok(None),
+    }
+}
