@@ -14,6 +14,10 @@ use crate::model::{Cause, Error, root_cause};
 /// the kind of error.
 pub fn http_status(error: &OciDistributionError) -> Option<u16> {
     match error {
+        // The server that gives out tokens may limit the rate too.
+        OciDistributionError::AuthenticationFailure(body) if body.contains("TOOMANYREQUESTS") => {
+            Some(429)
+        }
         OciDistributionError::AuthenticationFailure(_)
         | OciDistributionError::UnauthorizedError { .. } => Some(401),
         OciDistributionError::ServerError { code, .. } => Some(*code),

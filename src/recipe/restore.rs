@@ -10,8 +10,8 @@ use super::{EXTENSIONS_STAGE, Recipe};
 impl Recipe {
     /// Returns the YAML of a stored recipe, and a description of each part that it leaves out.
     ///
-    /// The image may be anyone's, so nothing is kept that would read this machine's files or
-    /// secrets. The order of the keys is kept, because it is part of the image's digest.
+    /// The image may be anyone's, so no step or package is kept that would read this machine's
+    /// files or secrets. The order of the keys is kept, because it is part of the image's digest.
     pub fn restored_yaml(&self, keeps_name: bool) -> (String, Vec<String>) {
         let mut tree = self.tree.clone();
         let mut omissions = Vec::new();

@@ -138,8 +138,10 @@ pub(super) async fn find_unpulled(
     if find_local(context, reference).await?.is_some() {
         return Ok(None);
     }
-    let remote = find_remote(context, reference).await;
-    let remote = remote.ok_or_log("read the image in its registry");
+    let remote = match find_remote(context, reference).await {
+        Err(error) if context.engine().await.is_err() => return Err(error),
+        remote => remote.ok_or_log("read the image in its registry"),
+    };
     Ok(remote.filter(|remote| remote.image.is_built_by_cudabox()))
 }
 

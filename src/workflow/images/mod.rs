@@ -15,7 +15,7 @@ pub use query::{PackageMatch, PackageQuery};
 
 use super::{stored_recipe, verification};
 use crate::files::folder_entries;
-use crate::formats::installed::{DPKG_STATUS, InstalledPackages};
+use crate::formats::installed::DPKG_STATUS;
 use crate::host::Context;
 use crate::host::docker::{DockerImage, is_helper_image};
 use crate::host::store::BuiltImageRecord;
@@ -25,6 +25,7 @@ use crate::plan::lock::Lock;
 use crate::publish::{
     Digest, ImageRepository, PublishedImage, RegistryClient, VerificationStatus, sbom, shared_tag,
 };
+use crate::recipe::Base;
 
 const MAX_PARALLEL_IMAGES: usize = 8;
 
@@ -198,7 +199,8 @@ impl ImageSearch<'_> {
                 packages.add_file(DPKG_STATUS, dpkg_status);
             }
             listed.matches = Some(query.find(&packages, &lock));
-            listed.is_partly_searched = recipe.runs_commands() || recipe.python_from_base;
+            listed.is_partly_searched =
+                recipe.runs_commands() || matches!(recipe.base, Base::Image(_));
         }
         Ok(Some(listed))
     }

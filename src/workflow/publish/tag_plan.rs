@@ -87,7 +87,18 @@ impl<'a> TagPlan<'a> {
         };
         let mut groups_by_tag = BTreeMap::<_, Vec<Vec<&Recipe>>>::new();
         for family in families.values() {
-            for (tag, members) in plan.tags_in_family(family, locks) {
+            let members_by_tag = plan.tags_in_family(family, locks);
+            if templates.is_empty()
+                && members_by_tag.len() > 1
+                && family.iter().any(|it| is_selected(it))
+            {
+                let names = join_words(family.iter().filter_map(|it| it.entry_name()), "and");
+                let message =
+                    format!("{names} have different versions, so they share no default tag");
+                let fix = "pin the same versions, or give a --tag such as `{cuda.minor}-{profile}`";
+                terminal.emit(Finding::warning(Cause::NotPublished, message).with_fix(fix));
+            }
+            for (tag, members) in members_by_tag {
                 groups_by_tag.entry(tag).or_default().push(members);
             }
         }
