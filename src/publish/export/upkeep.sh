@@ -31,9 +31,9 @@ describe_update() {
     position=0
     {
       printf '### Checks\n\n| image | result | passed | failed | not tested |\n| --- | --- | --- | --- | --- |\n'
-      for entry in $ENTRIES; do
+      for image in $ENTRIES; do
         row=$RUNNER_TEMP/checks-$position/row.md
-        if [ -s "$row" ]; then cat "$row"; else echo "| \`$entry\` | **no result** | | | |"; fi
+        if [ -s "$row" ]; then cat "$row"; else echo "| \`$image\` | **no result** | | | |"; fi
         position=$((position + 1))
       done
       printf '\n[The run](%s) has the logs.\n\n' "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID"

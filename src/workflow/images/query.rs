@@ -91,15 +91,17 @@ fn normalize(name: &str) -> String {
 }
 
 impl PackageQuery {
-    /// Returns the matching packages, or else the matching main version of the lock.
+    /// Returns the matching packages. A name that no package has may be that of a main version.
     pub fn find(&self, packages: &InstalledPackages, lock: &Lock) -> Vec<PackageMatch> {
         let mut matches = Vec::new();
+        let mut is_package_name = false;
         for (kind, list) in [
             (MatchKind::Deb, &packages.debs),
             (MatchKind::Wheel, &packages.wheels),
             (MatchKind::Conda, &packages.conda),
         ] {
             for package in list {
+                is_package_name |= normalize(&package.name) == self.name;
                 // The source is `NAME`, or `NAME@VERSION` if its version is not the deb's.
                 let source = (package.source.as_ref())
                     .map(|source| source.split_once('@').unwrap_or((source, &package.version)));
@@ -115,7 +117,7 @@ impl PackageQuery {
                 }
             }
         }
-        if matches.is_empty() {
+        if matches.is_empty() && !is_package_name {
             let toolkits =
                 (lock.stack.cuda.iter()).map(|version| ("cuda".into(), version.to_string()));
             let others = lock
@@ -142,7 +144,11 @@ impl PackageQuery {
             let starts_with_wanted = version
                 .strip_prefix(wanted.as_str())
                 .is_some_and(|rest| !rest.starts_with(|c: char| c.is_ascii_digit()));
+            // A lock may know Python only as 3.11, which could be 3.11.2 or 3.11.9.
+            let is_too_vague =
+                kind == MatchKind::Stack && wanted.starts_with(&format!("{version}."));
             match operator {
+                _ if is_too_vague => true,
                 VersionOperator::StartsWith => starts_with_wanted,
                 VersionOperator::DoesNotStartWith => !starts_with_wanted,
                 // A version that cannot be compared is shown, so that no affected image is missed.
@@ -194,7 +200,7 @@ fn compare(kind: MatchKind, left: &str, right: &str) -> Option<Ordering> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::MatchKind::{Conda, Deb, Wheel};
+    use super::MatchKind::{Conda, Deb, Stack, Wheel};
     use super::*;
 
     fn accepts(query: &str, kind: MatchKind, version: &str) -> bool {
@@ -220,6 +226,8 @@ mod tests {
             ("a-b 2.10", Wheel, "2.10.0", true),
             ("a-b!=2.*", Wheel, "2.10.0", false),
             ("a-b~=2.9", Wheel, "3.0", false),
+            ("a-b>=3.11.2", Stack, "3.11", true),
+            ("a-b>=3.12.2", Stack, "3.11", false),
             ("a-b>=1.1.1k, <3", Conda, "1.1.1w", true),
         ] {
             assert_eq!(accepts(query, kind, version), expected, "{query} {version}");
