@@ -25,9 +25,9 @@ enum ImageFile {
 }
 
 /// The files and symbolic links of an image, by their paths without the leading slash.
-pub struct ImageFiles(BTreeMap<String, ImageFile>);
+pub struct FinalFileSystem(BTreeMap<String, ImageFile>);
 
-impl ImageFiles {
+impl FinalFileSystem {
     /// Reads cached layers, and seeks past the contents of all files that describe no package.
     pub fn read(store: &Store, layers: &[Blob]) -> Result<Self> {
         let mut listings = Vec::new();

@@ -46,7 +46,7 @@ use crate::recipe::Recipe;
 use crate::verify::VerificationReport;
 use attachment::ImageAttachment;
 use gzip::compress_layers;
-use image_files::ImageFiles;
+use image_files::FinalFileSystem;
 use manifest::{MANIFEST_MEDIA_TYPE, OciManifest};
 use redistribution::UnlistedFiles;
 
@@ -252,8 +252,8 @@ pub async fn report_unlisted_files(
     Ok(unlisted.paths)
 }
 
-async fn read_files(store: &Store, contents: &ImageContents) -> Result<ImageFiles> {
+async fn read_files(store: &Store, contents: &ImageContents) -> Result<FinalFileSystem> {
     let store = store.clone();
     let layers = contents.layers.clone();
-    run_blocking(move || ImageFiles::read(&store, &layers)).await
+    run_blocking(move || FinalFileSystem::read(&store, &layers)).await
 }
