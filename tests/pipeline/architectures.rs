@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::project::{Project, sh};
+use crate::project::{Outcome, Project, sh};
 use crate::publishing::{self, KEYS, publish};
 use crate::registry::{PASSWORD, Registry};
 use crate::skip::{self, lacks_program};
@@ -143,14 +143,19 @@ fn arm64_is_built_under_emulation_or_else_refused_with_the_shared_tag_unmoved() 
         json!(["amd64", "arm64"])
     );
     assert_eq!(json["indexes"][0]["digest"], registry.tag(TAG).unwrap());
-    let script = "uname -m; dpkg --print-architecture";
-    assert_eq!(
-        project
-            .run_in_image(":arm64", &format!("{script} 2>&1"))
-            .lines()
-            .last(),
-        Some("arm64")
-    );
+    let machine = project.run_in_image(":arm64", "uname -m");
+    assert_eq!(machine.lines().last(), Some("aarch64"));
+
+    // Two jobs that run at the same time write the same index between them.
+    std::thread::scope(|scope| {
+        for arch in ["amd64", "arm64"] {
+            let flags = format!("--locked --allow-untested --tag jobs --only arch={arch}");
+            let mut job =
+                project.command(&format!("publish --to {}/team/jobs {flags}", registry.host));
+            scope.spawn(move || Outcome::of(&job.output().unwrap()).exits(0));
+        }
+    });
+    assert_eq!(registry.tag_in("team/jobs", "jobs"), registry.tag(TAG));
     project.remove_images();
     assert_both_are_read(&project, &registry, TAG);
 }
