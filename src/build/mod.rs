@@ -159,9 +159,11 @@ impl BuildRequest<'_> {
         let arch = self.plan.arch;
         emulation::require_arch(self.context, arch).await?;
         match &self.plan.base {
-            Some(base) => resolve::obtain_base(self.context, base, arch)
-                .await
-                .map(Some),
+            Some(base) => {
+                let (name, image) = resolve::obtain_base(self.context, base, arch).await?;
+                let image = contents::with_whole_config(self.context, image).await?;
+                Ok(Some((name, image)))
+            }
             None => Ok(None),
         }
     }

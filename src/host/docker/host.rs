@@ -1,4 +1,5 @@
-//! Chooses the Docker host in the same way as the `docker` client.
+//! Chooses the Docker host in the same way as the `docker` client, and otherwise looks for a
+//! rootless Docker or for Podman.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -8,12 +9,6 @@ use bollard::{API_DEFAULT_VERSION, Docker};
 use serde_json::Value;
 
 use crate::model::{Cause, Error, LogError, LogIoError, Result, Sha256};
-
-const DEFAULT_HOST: &str = if cfg!(windows) {
-    "npipe:////./pipe/docker_engine"
-} else {
-    "unix:///var/run/docker.sock"
-};
 
 const SCHEMES: [&str; 6] = ["unix", "tcp", "ssh", "npipe", "http", "https"];
 
@@ -26,8 +21,8 @@ pub struct DockerHost {
 }
 
 impl DockerHost {
-    /// Returns the host from `DOCKER_HOST`, or else from the current context, or else the local
-    /// socket.
+    /// Returns the host from `DOCKER_HOST`, or else from the current context, or else the default
+    /// one.
     pub fn current() -> Result<Self> {
         if let Some(address) = non_empty_env_var("DOCKER_HOST") {
             return Ok(Self {
@@ -38,13 +33,25 @@ impl DockerHost {
         let name = non_empty_env_var("DOCKER_CONTEXT")
             .or_else(|| json_field(&config_folder().join("config.json"), "/currentContext"));
         let name = name.unwrap_or_default();
-        Self::of_context(&name).ok_or_else(|| {
+        let host = Self::of_context(&name).ok_or_else(|| {
             Error::external(
                 Cause::Docker,
                 format!("there is no Docker context `{name}`"),
                 "see `docker context ls`",
             )
-        })
+        })?;
+        // Over ssh, Podman's address names a socket, whereas Docker's runs a program.
+        if host.address.starts_with("ssh://")
+            && non_empty_env_var("CONTAINER_HOST").as_ref() == Some(&host.address)
+        {
+            return Err(Error::external(
+                Cause::Docker,
+                "cudabox cannot use an ssh:// address in CONTAINER_HOST",
+                "forward Podman's socket with `ssh -L LOCAL_PATH:REMOTE_PATH`, and set \
+                 CONTAINER_HOST to unix://LOCAL_PATH",
+            ));
+        }
+        Ok(host)
     }
 
     /// Returns the host of a Docker context, or `None` if there is no such context. An empty name
@@ -52,7 +59,7 @@ impl DockerHost {
     fn of_context(name: &str) -> Option<Self> {
         if ["", "default"].contains(&name) {
             return Some(Self {
-                address: non_empty_env_var("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into()),
+                address: non_empty_env_var("DOCKER_HOST").unwrap_or_else(default_address),
                 tls_folder: None,
             });
         }
@@ -119,6 +126,17 @@ impl fmt::Display for DockerHost {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.address)
     }
+}
+
+#[cfg(unix)]
+fn default_address() -> String {
+    super::sockets::find(non_empty_env_var("CONTAINER_HOST"))
+}
+
+/// Returns Docker's pipe, on which a Podman machine listens too if Docker does not.
+#[cfg(not(unix))]
+fn default_address() -> String {
+    "npipe:////./pipe/docker_engine".into()
 }
 
 fn non_empty_env_var(name: &str) -> Option<String> {
