@@ -80,7 +80,7 @@ pub(super) async fn find_local(
 }
 
 /// A name such as `ubuntu` or `my-app` is local, or else one of Docker's official images.
-fn may_be_published(reference: &ImageRef) -> bool {
+pub(super) fn may_be_published(reference: &ImageRef) -> bool {
     reference.repository().contains('/')
 }
 
@@ -122,7 +122,7 @@ async fn find_remote(context: &Context, reference: &ImageRef) -> Result<RemoteIm
         );
         let fix = format!(
             "for {}, name {repository}@{}",
-            other.config.architecture, other.digest
+            other.config.architecture, other.descriptor.digest
         );
         (context.terminal).emit(Finding::note(Cause::Guessed, message).with_fix(fix));
     }
@@ -138,8 +138,10 @@ pub(super) async fn find_unpulled(
     if find_local(context, reference).await?.is_some() {
         return Ok(None);
     }
-    let remote = find_remote(context, reference).await;
-    let remote = remote.ok_or_log("read the image in its registry");
+    let remote = match find_remote(context, reference).await {
+        Err(error) if context.engine().await.is_err() => return Err(error),
+        remote => remote.ok_or_log("read the image in its registry"),
+    };
     Ok(remote.filter(|remote| remote.image.is_built_by_cudabox()))
 }
 
