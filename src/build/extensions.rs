@@ -6,6 +6,8 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
+use pep508_rs::PackageName;
+
 use super::fetch::locate_wheels;
 use super::script_run::ScriptRun;
 use super::secrets::Secrets;
@@ -16,7 +18,7 @@ use crate::host::Context;
 use crate::host::docker::{BuildContainer, DockerImage, ExecOptions, NetworkAccess};
 use crate::host::store::Download;
 use crate::model::shell::shell;
-use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result, SafeName};
 use crate::plan::PlannedExtension;
 use crate::plan::dockerfile::cached::MOUNT_DIR;
 use crate::plan::dockerfile::extensions::{BUILD_TOOLS_DIR, BUILT_WHEELS_DIR, pip_wheel};
@@ -259,32 +261,30 @@ async fn save_wheel(
     .text();
     let (file_name, writer) = container.pipe(Vec::new(), &command, read).await?;
 
+    let file_name = file_name.trim();
+    let wheel = built_wheel(name, file_name, writer.blob()).ok_or_else(|| {
+        let message = format!("building {name} produced {file_name}, which has another name");
+        let fix = "use that wheel's project name in the recipe";
+        Error::refused(Cause::StepFailed, message, fix).with_span(extension.spec.span.clone())
+    })?;
+    writer.finish()?;
+    Ok(wheel)
+}
+
+/// Describes a compiled wheel. Returns `None` if `file_name` is not that of a wheel of `name`.
+pub(super) fn built_wheel(name: &PackageName, file_name: &str, blob: Blob) -> Option<Wheel> {
     // A wheel's file name starts with `PROJECT-VERSION-`.
-    let mut fields = file_name.split('-');
-    let has_expected_name = fields
-        .next()
-        .is_some_and(|project| project.parse().as_ref() == Ok(name));
-    let version = fields.next().and_then(|version| version.parse().ok());
-    let (true, Some(version), Ok(file)) = (has_expected_name, version, file_name.trim().parse())
-    else {
-        let message = format!(
-            "building {name} produced {}, which has another name",
-            file_name.trim()
-        );
-        let error = Error::refused(
-            Cause::StepFailed,
-            message,
-            "use that wheel's project name in the recipe",
-        );
-        return Err(error.with_span(extension.spec.span.clone()));
-    };
-    Ok(Wheel {
+    let mut fields = file_name.strip_suffix(".whl")?.split('-');
+    if fields.next()?.parse().as_ref() != Ok(name) {
+        return None;
+    }
+    Some(Wheel {
         name: name.clone(),
-        version,
+        version: fields.next()?.parse().ok()?,
         layer: EXTENSIONS_LAYER.into(),
         torch_index: None,
         index: None,
-        file,
-        blob: writer.finish()?,
+        file: file_name.parse().ok()?,
+        blob,
     })
 }

@@ -20,6 +20,7 @@ mod local;
 mod ownership;
 mod script_run;
 mod secrets;
+mod shared_cache;
 mod stages;
 
 use std::fmt::Display;
@@ -33,6 +34,7 @@ pub use fetch::missing_downloads;
 pub use local::{UnmountedFiles, unmounted_files};
 pub use ownership::{LAST_LAYER_TITLE, is_built_by_cudabox, is_protected_tag};
 pub use secrets::{SecretSources, check_secrets_not_copied, parse_secret};
+pub use shared_cache::{SharedCache, SharedEntry, prefer_shared_wheels, share_wheels};
 
 use crate::host::Context;
 use crate::host::docker::{DockerImage, NetworkAccess, helper_tag};
@@ -89,6 +91,7 @@ pub async fn build(
     plan: &BuildPlan,
     tag: &ImageRef,
     options: &BuildOptions,
+    shared_cache: Option<&dyn SharedCache>,
 ) -> Result<BuiltImage> {
     let image_plans = || plan.images().map(|image| &image.plan);
     for note in image_plans().flat_map(ImagePlan::notes) {
@@ -100,6 +103,7 @@ pub async fn build(
         plan,
         tag,
         options,
+        shared_cache,
         helper_costs: Default::default(),
     };
     context

@@ -11,8 +11,8 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use super::{
-    BuildCost, BuildOptions, BuildRequest, Builder, BuiltImage, copy_from, dockerfile, extensions,
-    layers, local, unfinished_tag,
+    BuildCost, BuildOptions, BuildRequest, Builder, BuiltImage, SharedCache, copy_from, dockerfile,
+    extensions, layers, local, shared_cache, unfinished_tag,
 };
 use crate::host::Context;
 use crate::host::docker::{DockerImage, helper_tag};
@@ -30,6 +30,7 @@ pub struct PlanBuilder<'a> {
     pub plan: &'a BuildPlan,
     pub tag: &'a ImageRef,
     pub options: &'a BuildOptions,
+    pub shared_cache: Option<&'a dyn SharedCache>,
     /// The phases that really ran for stages and compiler images.
     pub helper_costs: Mutex<Vec<BuildCost>>,
 }
@@ -116,6 +117,7 @@ impl PlanBuilder<'_> {
                     context,
                     compilation,
                     files,
+                    self.shared_cache,
                     compiler,
                     self.options.shell_on_failure,
                 );
@@ -161,7 +163,8 @@ impl PlanBuilder<'_> {
         self.build_image(context, &image.plan, &outputs, tag).await
     }
 
-    /// Returns an extension's wheel from the cache, or else downloads or compiles it.
+    /// Returns an extension's wheel from the local or the shared cache, or else downloads or
+    /// compiles it.
     async fn obtain_wheel(&self, context: &Context, compilation: &Compilation) -> Result<Wheel> {
         let Compilation {
             extension,
@@ -174,6 +177,11 @@ impl PlanBuilder<'_> {
         let _guard = context.store.lock_key(*key).await?;
         if let Some(wheel) = extensions::cached_wheel(context, extension, *key) {
             return Ok(wheel);
+        }
+        // This comes before any download, because a hit needs neither the source nor the compiler.
+        let shared = self.shared_cache.filter(|_| extension.spec.is_shared());
+        if let Some(found) = shared_cache::take(context, shared, compilation, *key, None).await {
+            return Ok(found.wheel);
         }
         extensions::fetch_extension(context, extension, platform).await?;
         // If the download was a prebuilt wheel, there is nothing to compile.

@@ -10,11 +10,18 @@ use super::Stack;
 use crate::formats::wheel::Toolchain;
 use crate::model::facts::Framework;
 use crate::model::{Cause, Finding, join_words};
-use crate::recipe::Recipe;
+use crate::recipe::{Extension, Recipe};
 
-/// Checks each compiled extension against nvcc and torch, and notes when its GPU architectures are
-/// guessed.
+/// Checks the extensions that are sure to be compiled. One with `wheels` is checked only when
+/// locking finds that no prebuilt wheel fits.
 pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
+    let compiled = recipe.extensions.iter().filter(|it| it.wheels.is_none());
+    check_compiling(recipe, stack, &Vec::from_iter(compiled))
+}
+
+/// Checks each of `extensions` against nvcc and torch, and notes when its GPU architectures are
+/// guessed.
+pub fn check_compiling(recipe: &Recipe, stack: &Stack, extensions: &[&Extension]) -> Vec<Finding> {
     let mut findings = Vec::new();
     let cuda_major = stack.toolkit().version.major();
     let torch_build = stack
@@ -22,8 +29,7 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
         .iter()
         .find(|resolved| resolved.framework == Framework::Torch)
         .and_then(|resolved| resolved.build);
-    for extension in recipe
-        .extensions
+    for extension in extensions
         .iter()
         .filter(|extension| extension.toolchain() == Toolchain::Nvcc)
     {
@@ -65,7 +71,7 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
 
     let sets_arch_list =
         |env: &[(String, _)]| env.iter().any(|(name, _)| name == "TORCH_CUDA_ARCH_LIST");
-    let extension_without_archs = recipe.extensions.iter().find(|extension| {
+    let extension_without_archs = extensions.iter().find(|extension| {
         !extension.uses_build_isolation
             && extension.toolchain() == Toolchain::Nvcc
             && !sets_arch_list(&extension.env)

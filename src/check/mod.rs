@@ -28,6 +28,7 @@ mod kernels;
 mod libraries;
 mod newest;
 mod packages;
+mod prebuilt;
 mod repair;
 mod sharing;
 mod stack;
@@ -46,8 +47,10 @@ pub use builds::is_pin;
 pub use conda::add_conda_findings;
 pub use conda_request::{CondaRequest, RequestItem, conda_request};
 pub use env::refused_variables;
+pub use extensions::check_compiling;
 pub use libraries::can_share_cudnn;
 pub use packages::named_cuda_major;
+pub use prebuilt::{ImageTorch, NoFit, PrebuiltWheel, WheelTarget, fitting_wheels};
 pub use stack::{ResolvedCudnn, ResolvedFramework, ResolvedPython, Stack, Toolkit};
 
 use crate::model::facts::{FrameworkBuild, ToolkitRelease};

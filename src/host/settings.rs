@@ -13,8 +13,8 @@ use super::condarc;
 use crate::files;
 use crate::model::conda::ChannelName;
 use crate::model::upstream::{
-    DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS,
-    TORCH_INDEX, UBUNTU_SNAPSHOTS,
+    DEBIAN_SNAPSHOTS, GITHUB_API, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS,
+    SAMPLES_DOWNLOADS, TORCH_INDEX, UBUNTU_SNAPSHOTS,
 };
 use crate::model::{
     Error, Ident, LogError, RedactedUrl, Result, Span, join_words, torch_variant_of,
@@ -26,7 +26,7 @@ const INDEX_PREFIX: &str = "index-";
 /// The prefix of the settings that give the address of one conda channel.
 const CHANNEL_PREFIX: &str = "channel-";
 
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 15] = [
     "cache",
     "nvidia-mirror",
     "nvidia-downloads",
@@ -39,7 +39,9 @@ const KEYS: [&str; 13] = [
     "samples-downloads",
     "torch-index",
     "conda-mirror",
+    "github-api",
     "keyring",
+    "shared-cache",
 ];
 
 /// The settings in effect. `docs/reference/settings.md` describes each one.
@@ -57,7 +59,10 @@ pub struct Settings {
     pub samples_downloads: RedactedUrl,
     pub torch_index: RedactedUrl,
     conda_mirror: Option<RedactedUrl>,
+    pub github_api: RedactedUrl,
     pub keyring: Option<PathBuf>,
+    /// The registry repository that holds a team's compiled wheels, as the user wrote it.
+    pub shared_cache: Option<String>,
     /// The Python indexes and conda channels in the settings file, by the name of their variable.
     indexes: BTreeMap<String, RedactedUrl>,
 }
@@ -131,7 +136,11 @@ impl Settings {
             samples_downloads: url_setting_or("samples-downloads", SAMPLES_DOWNLOADS)?,
             torch_index: url_setting_or("torch-index", TORCH_INDEX)?,
             conda_mirror: url_setting("conda-mirror")?,
+            github_api: url_setting_or("github-api", GITHUB_API)?,
             keyring: path_setting("keyring")?,
+            shared_cache: setting_from_env("shared-cache")
+                .or(file_settings.get("shared-cache").cloned())
+                .filter(|text| !text.trim().is_empty()),
         })
     }
 

@@ -9,6 +9,7 @@ pub const UBUNTU_SNAPSHOTS: &str = "https://snapshot.ubuntu.com/ubuntu";
 pub const TORCH_INDEX: &str = "https://download.pytorch.org/whl";
 pub const PYTHON_DOWNLOADS: &str =
     "https://github.com/astral-sh/python-build-standalone/releases/download";
+pub const GITHUB_API: &str = "https://api.github.com";
 pub const SAMPLES_DOWNLOADS: &str = "https://github.com/NVIDIA/cuda-samples/archive/refs/tags";
 
 /// The prefix of the index names that refer to PyTorch's own indexes. A "role" is the name by which

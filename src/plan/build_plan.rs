@@ -6,26 +6,17 @@
 //! source, such as a PyTorch CUDA extension. A lock records the exact versions and hashes of
 //! everything that a recipe installs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pep508_rs::PackageName;
 
 use super::extensions::plan_extensions;
-use super::layers::VENV_LAYER;
-use super::lock::{LockedExtension, LockedStack, Noarch, Wheel};
+use super::wheel_key::wheel_key;
 use super::{ImagePlan, LockedRecipe, PlannedExtension, package_files};
 use crate::formats::wheel::{Platform, Toolchain};
 use crate::model::{CacheKey, Ident, Result};
 use crate::recipe::EXTENSIONS_STAGE;
-
-/// The variables that affect only the speed of a compilation, and so are left out of its cache key.
-const PARALLELISM_VARIABLES: [&str; 4] = [
-    "MAX_JOBS",
-    "NVCC_THREADS",
-    "CMAKE_BUILD_PARALLEL_LEVEL",
-    "MAKEFLAGS",
-];
 
 /// The path in the container at which the folder of each local package is mounted.
 pub type PackageMounts = BTreeMap<PackageName, String>;
@@ -188,88 +179,4 @@ fn packages_only(locked: &LockedRecipe) -> Result<ImagePlan> {
         image: Default::default(),
         ..plan
     })
-}
-
-/// Returns the cache key of a compiled wheel. It leaves out most of the image's packages, so that
-/// adding a package does not recompile the extension.
-fn wheel_key(
-    extension: &PlannedExtension,
-    LockedRecipe { recipe, lock, .. }: &LockedRecipe,
-) -> CacheKey {
-    let spec = &extension.spec;
-    // `blob` is the size and hash of the source. `against` names the build requirements that the
-    // image itself installs, and `tools` are the other build requirements.
-    let LockedExtension {
-        blob,
-        against,
-        tools,
-        ..
-    } = extension.expect_locked();
-    let env: Vec<_> = spec
-        .env
-        .iter()
-        .filter(|(name, _)| !PARALLELISM_VARIABLES.contains(&name.as_str()))
-        .collect();
-
-    let affects_compilation = |wheel: &&Wheel| {
-        wheel.layer == VENV_LAYER
-            && (wheel.is_linked_by_extensions() || against.contains(&wheel.name))
-    };
-    // Any conda package may have headers, libraries or a compiler, unless it is plain Python.
-    let conda_packages = lock.conda.iter().flat_map(|conda| &conda.packages);
-    let conda_packages = conda_packages.filter(|package| {
-        package.noarch != Some(Noarch::Python)
-            || against
-                .iter()
-                .any(|name| package.provides.contains_key(name))
-    });
-    // Build tools and image packages form one set, so the key stays the same if a tool becomes a
-    // package of the image.
-    let wheels: BTreeSet<_> = lock
-        .wheels
-        .iter()
-        .filter(affects_compilation)
-        .chain(tools)
-        .map(|wheel| wheel.blob)
-        .chain(conda_packages.map(|package| package.blob))
-        .map(|blob| blob.sha256.to_string())
-        .collect();
-
-    let dev_packages = recipe
-        .apt
-        .iter()
-        .filter(|package| package.name.ends_with("-dev"));
-    let dev_packages = dev_packages.map(|package| {
-        (
-            &package.name,
-            lock.debs
-                .iter()
-                .find(|deb| deb.name.as_str() == package.name)
-                .map(|deb| deb.blob),
-        )
-    });
-    // The distro's official image is left out, because it changes monthly but keeps its ABI.
-    let base = match &lock.base {
-        Some(base) if recipe.uses_components_of_base() => Some(&base.layers),
-        _ => None,
-    };
-    // These record how the lock was made, or what is needed only at run time.
-    let stack = LockedStack {
-        jit: BTreeSet::new(),
-        as_is: false,
-        env_judged: false,
-        project_reader: None,
-        ..lock.stack.clone()
-    };
-    let system = (
-        recipe.os.id(),
-        recipe.arch.to_string(),
-        base,
-        stack,
-        BTreeMap::from_iter(dev_packages),
-    );
-    CacheKey::new(
-        "compiled wheel",
-        (blob, spec.subdirectory(), env, wheels, system),
-    )
 }

@@ -45,13 +45,35 @@ pub fn plan_extensions(
         let remaining_defaults = defaults
             .iter()
             .filter(|(name, _)| spec.env.iter().all(|(set_name, _)| set_name != name));
+        let locked = lock.map(find_locked).transpose()?;
+        let prebuilt_url = locked.as_ref().and_then(|locked| locked.url.as_deref());
+        // The lock's URL counts only if the recipe allows a prebuilt wheel.
+        let (spec, index) = match prebuilt_url.filter(|_| spec.wheels.is_some()) {
+            Some(url) => {
+                let wheel = url.parse().ok().map(|url| spec.prebuilt_at(url));
+                let wheel = wheel
+                    .filter(|wheel| !wheel.needs_compiling())
+                    .ok_or_else(|| {
+                        Lock::missing_entry_error(&format!("the URL of a wheel of {}", spec.name))
+                    })?;
+                (wheel, None)
+            }
+            None => {
+                let env = remaining_defaults.chain(&spec.env).cloned().collect();
+                let index = recipe.indexes.get(&spec.name).cloned();
+                (
+                    recipe::Extension {
+                        env,
+                        ..spec.clone()
+                    },
+                    index,
+                )
+            }
+        };
         Ok(PlannedExtension {
-            spec: recipe::Extension {
-                env: remaining_defaults.chain(&spec.env).cloned().collect(),
-                ..spec.clone()
-            },
-            index: recipe.indexes.get(&spec.name).cloned(),
-            locked: lock.map(find_locked).transpose()?,
+            spec,
+            index,
+            locked,
             files: None,
             mount: None,
             is_for_groups: false,

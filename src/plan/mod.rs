@@ -22,6 +22,7 @@ pub mod public_sources;
 mod stage_outputs;
 mod steps;
 mod venv_layers;
+mod wheel_key;
 
 pub use build_plan::{BuildPlan, Compilation, ImageBuild, PackageMounts};
 pub use conda_environment::CondaEnvironment;

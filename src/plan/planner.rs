@@ -134,9 +134,15 @@ pub fn plan_stages(
         ))
     };
 
+    let is_prebuilt = |name| {
+        let locks = lock.into_iter().flat_map(Lock::with_stages);
+        let mut entries = locks.filter_map(|lock| lock.source_package(name));
+        lock.is_some() && entries.all(|entry| entry.url.is_some())
+    };
     let mut extensions = recipe
         .self_and_stages()
-        .flat_map(|recipe| &recipe.extensions);
+        .flat_map(|recipe| &recipe.extensions)
+        .filter(|extension| !is_prebuilt(&extension.name));
     // These source distributions are built only because their index has no wheel.
     let mut sdists = lock
         .into_iter()

@@ -20,7 +20,7 @@ mod published;
 mod registry;
 mod registry_error;
 pub mod sbom;
-pub mod shared_wheels;
+mod shared_wheels;
 mod tags;
 
 use serde::Serialize;
@@ -30,6 +30,7 @@ pub use layout::write_layout;
 pub use manifest::Digest;
 pub use published::PublishedImage;
 pub use registry::RegistryClient;
+pub use shared_wheels::SharedWheels;
 pub use tags::{ImageRepository, TagTemplate, expand_tags};
 
 use crate::build::ImageContents;

@@ -23,6 +23,8 @@ pub struct Extension {
     pub name: PackageName,
     pub extras: Vec<ExtraName>,
     pub source: ExtensionSource,
+    /// The page or release that is searched for a prebuilt wheel before the source is compiled.
+    pub wheels: Option<RedactedUrl>,
     /// Whether pip's build isolation is on. If it is off, the package is compiled against the
     /// image's own packages, such as its torch.
     pub uses_build_isolation: bool,
@@ -72,11 +74,21 @@ impl Extension {
             source: ExtensionSource::Index(
                 VersionSpecifier::equals_version(version.clone()).into(),
             ),
+            wheels: None,
             uses_build_isolation: true,
             env: Vec::new(),
             build_requires: Vec::new(),
             is_built_in_separate_stage: false,
             span: package_list.unwrap_or(&recipe.tree).span.clone(),
+        }
+    }
+
+    /// Returns the extension as it is installed once the lock has a prebuilt wheel for it.
+    pub fn prebuilt_at(&self, wheel: RedactedUrl) -> Self {
+        Self {
+            source: ExtensionSource::Url(wheel),
+            is_built_in_separate_stage: false,
+            ..self.clone()
         }
     }
 
@@ -103,6 +115,12 @@ impl Extension {
             ExtensionSource::Url(url) => !url.file_name().ends_with(".whl"),
             _ => true,
         }
+    }
+
+    /// Returns whether its wheel goes through a team's shared cache. A prebuilt wheel is pinned by
+    /// the lock instead, and a folder of plain Python needs no compiler.
+    pub fn is_shared(&self) -> bool {
+        self.toolchain() > Toolchain::Python
     }
 
     /// Returns the packages to install for the build, beyond the package's own build requirements.
@@ -207,7 +225,8 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
             "remove `index`",
         ));
     }
-    let has_build_options = ["from", "build-isolation", "env", "build-requires"]
+    let wheels = parse_wheels_address(node, url_source.is_some())?;
+    let has_build_options = ["from", "wheels", "build-isolation", "env", "build-requires"]
         .iter()
         .any(|key| node.get(key).is_some());
     let versions = match &requirement.version_or_url {
@@ -230,8 +249,12 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
         name: requirement.name.clone(),
         extras: requirement.extras.clone(),
         source,
-        uses_build_isolation: node.get("build-isolation").is_none()
-            || node.flag("build-isolation")?,
+        // A package that needs a wheel for each torch must be compiled against the image's own.
+        uses_build_isolation: match node.get("build-isolation") {
+            Some(_) => node.flag("build-isolation")?,
+            None => wheels.is_none(),
+        },
+        wheels,
         env: node
             .get("env")
             .map(parse::parse_env)
@@ -250,6 +273,33 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
         index,
         extension: Some(extension),
     })
+}
+
+/// Parses the key `wheels` of an item. `has_own_source` says that the item is a URL or a folder.
+fn parse_wheels_address(item: &Node, has_own_source: bool) -> Result<Option<RedactedUrl>> {
+    let Some(node) = item.get("wheels") else {
+        return Ok(None);
+    };
+    if has_own_source {
+        return Err(node.error(
+            "a package with a URL or a folder cannot also have `wheels`",
+            "name a release instead, as in `flash-attn==2.8.3`, or remove `wheels`",
+        ));
+    }
+    if item.get("from").is_some() {
+        return Err(node.error(
+            "`from: source` always compiles, so `wheels` would not be used",
+            "remove one of the two; `wheels` also compiles if no wheel fits",
+        ));
+    }
+    let address = parse_public_url(node)?;
+    if address.file_name().ends_with(".whl") {
+        return Err(node.error(
+            "`wheels` takes a page of links or a release, not one wheel",
+            "to install this wheel, make its URL an item of `pip`",
+        ));
+    }
+    Ok(Some(address))
 }
 
 /// Parses the keys `path` and `compiler` of an item.

@@ -123,7 +123,7 @@ impl<'a> Locker<'a> {
         let platform = recipe.platform(python);
         // Extensions are Python packages that the recipe takes from git, a URL or a source archive.
         // `sdists` are the source archives of the packages that have no suitable wheel.
-        let mut source_packages = self.fetch_extensions(&platform).await?;
+        let mut source_packages = self.fetch_extensions(&stack, &platform).await?;
         let environment = self.lock_environment(&stack, &platform).await?;
         source_packages.extend(environment.sdists);
         self.choose_cudnn(&mut stack, &environment.wheels);

@@ -78,7 +78,7 @@ pub async fn lock_work(
             .unwrap_or(&work.os.python_default),
     );
     let mut locker = Locker::new(resolver, &work, Some(&preferred), false, existing);
-    let mut sources = locker.fetch_extensions(&platform).await?;
+    let mut sources = locker.fetch_extensions(&stack, &platform).await?;
     let environment = locker.lock_environment(&stack, &platform).await;
     let mut environment = environment.map_err(|error| blame_groups(error.into()))?;
     sources.extend(environment.sdists);

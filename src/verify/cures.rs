@@ -133,7 +133,8 @@ impl<'a> Cures<'a> {
         );
         let name = &package.name;
         let is_extension = self.recipe.is_some_and(|recipe| {
-            (recipe.extensions.iter()).any(|it| it.name.as_ref() == name && it.needs_compiling())
+            (recipe.extensions.iter())
+                .any(|it| it.name.as_ref() == name && it.needs_compiling() && it.wheels.is_none())
         });
         let has_targets = self
             .recipe

@@ -6,12 +6,13 @@
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
-use crate::build::{self, BuildOptions, BuiltImage};
+use crate::build::{self, BuildOptions, BuiltImage, SharedCache};
 use crate::host::Context;
 use crate::host::docker::DockerImage;
 use crate::model::{ImageRef, Result, Severity};
 use crate::plan::lock::Lock;
 use crate::plan::{BuildPlan, LockedRecipe, PackageMounts};
+use crate::publish::SharedWheels;
 use crate::recipe::Recipe;
 use crate::resolve::{self, BackendAnswer, BackendQuery, Resolver, SdistSandbox};
 
@@ -61,7 +62,9 @@ pub async fn build_variant(
         Some(mounts) => BuildPlan::for_work(locked, mounts)?,
         None => BuildPlan::new(locked)?,
     };
-    build::build(context, &plan, tag, options).await
+    let shared = SharedWheels::from_settings(context, false)?;
+    let shared = shared.as_ref().map(|shared| shared as &dyn SharedCache);
+    build::build(context, &plan, tag, options, shared).await
 }
 
 /// Lets the resolver build and query Python source distributions in Docker, without `resolve`

@@ -113,6 +113,7 @@ impl<'a> PreparedPublish<'a> {
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
         let tags = publish::expand_tags(self.tag_templates, &locked.recipe, &locked.lock)?;
+        shared_cache::prefer_shared(context, locked).await?;
         let image = self.session.named_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in_image(&image)?;
         Ok(TaggedImage { image, tags })
@@ -139,7 +140,7 @@ impl<'a> PreparedPublish<'a> {
             upload.dry_run().await
         } else {
             let summary = upload.push(&locked.recipe, &locked.lock, report).await?;
-            shared_cache::put(self.session, context, locked).await?;
+            shared_cache::put(context, locked).await?;
             Ok(summary)
         }
     }

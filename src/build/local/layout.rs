@@ -17,8 +17,8 @@ use crate::formats::wheel::{WheelContents, WheelMember};
 use crate::model::{Blob, IoContext, Result};
 use crate::plan::LocalFiles;
 
-/// Where the files of a wheel came from.
-#[derive(Default, Serialize, Deserialize)]
+/// Where the files of a wheel came from. A team's shared cache stores it, so its form must not change.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct WheelLayout {
     /// The source folder or file of each top-level name, such as `src/app` for `app`.
     roots: BTreeMap<String, String>,

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::shared_cache::{self, CompiledWheel, SharedCache};
 use super::{extensions, log_lookup};
 use crate::formats::wheel::{FolderMetadata, Toolchain, WheelContents};
 use crate::host::Context;
@@ -23,8 +24,8 @@ use crate::host::store::{Store, run_blocking};
 use crate::model::{Blob, CacheKey, Cause, IoContext, LogError, Result, SafeName};
 use crate::plan::lock::{LockedExtension, Wheel};
 use crate::plan::{Compilation, LocalFiles, PlannedExtension, is_native_file};
-use layout::WheelLayout;
-use snapshot::SourceSnapshot;
+pub use layout::WheelLayout;
+pub use snapshot::SourceSnapshot;
 
 /// A wheel as the backend built it, with the origin of its files. It is stored in the cache.
 #[derive(Serialize, Deserialize)]
@@ -33,11 +34,75 @@ struct BackendWheel {
     layout: WheelLayout,
 }
 
+/// Reads the current state of a package's files.
+pub async fn read_sources(
+    extension: &PlannedExtension,
+    files: &LocalFiles,
+) -> Result<SourceSnapshot> {
+    let is_compiled = extension.spec.toolchain() > Toolchain::Python;
+    let files = files.clone();
+    run_blocking(move || SourceSnapshot::read(&files, is_compiled, None)).await
+}
+
+fn key_of(compilation: &Compilation, sources: &SourceSnapshot) -> CacheKey {
+    CacheKey::new("wheel of a folder", (compilation.key, sources.key))
+}
+
+/// Returns whether a wheel with the right key gives the right files once its copies are replaced.
+pub fn can_reuse(
+    extension: &PlannedExtension,
+    built: &CompiledWheel,
+    sources: &SourceSnapshot,
+) -> bool {
+    built.layout.as_ref().is_some_and(|layout| {
+        // A mount shows new files without the backend's help.
+        layout.fits(sources) && (extension.mount.is_some() || layout.explains_new_files(sources))
+    })
+}
+
+/// Returns the backend's wheel for these sources, if the local cache has one.
+pub fn cached_wheel(
+    context: &Context,
+    compilation: &Compilation,
+    sources: &SourceSnapshot,
+) -> Option<CompiledWheel> {
+    let extension = &compilation.extension;
+    let key = key_of(compilation, sources);
+    let cached = context.store.get_record(key);
+    let cached = cached
+        .map(|BackendWheel { wheel, layout }| CompiledWheel {
+            key,
+            wheel,
+            layout: Some(layout),
+        })
+        .filter(|built| {
+            context.store.has(&built.wheel.blob) && can_reuse(extension, built, sources)
+        });
+    log_lookup(
+        format_args!("the wheel of {}", extension.spec.name),
+        key,
+        cached.is_some(),
+    );
+    cached
+}
+
+/// Records a wheel that another machine's backend built.
+pub fn record_wheel(
+    store: &Store,
+    key: CacheKey,
+    wheel: &Wheel,
+    layout: &WheelLayout,
+) -> Result<()> {
+    let (wheel, layout) = (wheel.clone(), layout.clone());
+    store.put_record(key, &BackendWheel { wheel, layout })
+}
+
 /// Returns the package's wheel. `compiler_image` is called only if the backend has to run.
 pub async fn obtain_wheel(
     context: &Context,
     compilation: &Compilation,
     files: &LocalFiles,
+    shared_cache: Option<&dyn SharedCache>,
     compiler_image: impl AsyncFnOnce() -> Result<DockerImage>,
     shell_on_failure: bool,
 ) -> Result<Wheel> {
@@ -45,35 +110,26 @@ pub async fn obtain_wheel(
     let extension = &compilation.extension;
     let is_compiled = extension.spec.toolchain() > Toolchain::Python;
     let _guard = store.lock_key(compilation.key).await?;
-    let key_of = |snapshot: &SourceSnapshot| {
-        let inputs = (compilation.key, &extension.spec.name, snapshot.key);
-        CacheKey::new("wheel of a folder", inputs)
-    };
+    let snapshot = read_sources(extension, files).await?;
+    let key = key_of(compilation, &snapshot);
 
-    let owned_files = files.clone();
-    let snapshot =
-        run_blocking(move || SourceSnapshot::read(&owned_files, is_compiled, None)).await?;
-    let key = key_of(&snapshot);
-    let cached = store.get_record::<BackendWheel>(key);
-    let cached = cached.filter(|BackendWheel { wheel, layout }| {
-        // A mount shows new files without the backend's help.
-        let has_new_files = extension.mount.is_none() && !layout.explains_new_files(&snapshot);
-        store.has(&wheel.blob) && layout.fits(&snapshot) && !has_new_files
-    });
-    log_lookup(
-        format_args!("the wheel of {}", extension.spec.name),
-        key,
-        cached.is_some(),
-    );
-    let built = match cached {
-        Some(built) => built,
-        None => {
+    let mut found = cached_wheel(context, compilation, &snapshot);
+    if found.is_none() && extension.spec.is_shared() {
+        found = shared_cache::take(context, shared_cache, compilation, key, Some(&snapshot)).await;
+    }
+    let built = match found {
+        Some(CompiledWheel {
+            wheel,
+            layout: Some(layout),
+            ..
+        }) => BackendWheel { wheel, layout },
+        _ => {
             let tools = &extension.expect_locked().tools;
             extensions::fetch_from_index(context, tools, &compilation.platform).await?;
             let image = compiler_image().await?;
             let (built, sent) =
                 run_backend(context, extension, files, &image, shell_on_failure).await?;
-            store.put_record(key_of(&sent), &built)?;
+            store.put_record(key_of(compilation, &sent), &built)?;
             built
         }
     };

@@ -5,7 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderName, RANGE, RETRY_AFTER};
+use reqwest::header::{
+    AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderName, RANGE, RETRY_AFTER,
+};
 use reqwest::{Client, Method, Response, StatusCode};
 use tracing::debug;
 
@@ -14,7 +16,7 @@ use crate::model::{Cause, Error, LogError, RedactedUrl, Result, root_cause};
 /// The limit for files that are read into memory, such as apt's `InRelease`, keys and manifests.
 const MAX_IN_MEMORY_BYTES: usize = 16 << 20;
 /// The longest wait for a server that has stopped sending, or that asks for a pause.
-const MAX_WAIT: Duration = Duration::from_secs(60);
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(60);
 
 /// The failure of one attempt at a request, classified by whether a retry could succeed.
 pub enum HttpAttemptError {
@@ -96,8 +98,8 @@ impl Http {
         self.send_with(method, address, range.as_slice()).await
     }
 
-    /// Sends a request with a range or with conditions, whose answers the caller handles.
-    pub(super) async fn send_with(
+    /// Sends a request, and returns the response whatever its status.
+    pub(super) async fn send_unchecked(
         &self,
         method: Method,
         address: &RedactedUrl,
@@ -133,7 +135,8 @@ impl Http {
             .as_ref()
             .map_err(|error| network_error(address, error))?;
 
-        debug!(?headers, "{method} {address}");
+        let shown_headers = headers.iter().filter(|(name, _)| name != AUTHORIZATION);
+        debug!(headers = ?Vec::from_iter(shown_headers), "{method} {address}");
         // `expose_secret` returns the URL with its credentials, which printing `address` hides.
         let mut request = client.request(method.clone(), address.expose_secret().clone());
         for (name, value) in headers {
@@ -149,7 +152,18 @@ impl Http {
             host = response.url().host_str(),
             "{method} {address} answered {status}"
         );
+        Ok(response)
+    }
 
+    /// Sends a request with a range or with conditions, whose answers the caller handles.
+    pub(super) async fn send_with(
+        &self,
+        method: Method,
+        address: &RedactedUrl,
+        headers: &[(HeaderName, String)],
+    ) -> Result<Response, HttpAttemptError> {
+        let response = self.send_unchecked(method, address, headers).await?;
+        let status = response.status();
         let status_error =
             |cause, fix| Error::external(cause, format!("{address} answered {status}"), fix);
         match status {
@@ -170,11 +184,7 @@ impl Http {
                     StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT
                 ) =>
             {
-                let retry_after = response
-                    .headers()
-                    .get(RETRY_AFTER)
-                    .and_then(|value| value.to_str().ok()?.parse().ok());
-                let delay = Duration::from_secs(retry_after.unwrap_or_default()).min(MAX_WAIT);
+                let delay = retry_after(&response).unwrap_or_default().min(MAX_WAIT);
                 Err(HttpAttemptError::Busy(
                     status_error(Cause::Network, "try again later, or use another mirror"),
                     delay,
@@ -247,6 +257,12 @@ impl Http {
             .ok()
             .filter(|size| *size > 0)
     }
+}
+
+/// Returns the pause that a response asks for before the request is repeated.
+pub(super) fn retry_after(response: &Response) -> Option<Duration> {
+    let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    seconds.parse().ok().map(Duration::from_secs)
 }
 
 /// Fails if the response is an HTML page in place of the file, such as the login page of a proxy or

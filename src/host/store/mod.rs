@@ -14,6 +14,7 @@ mod image_records;
 mod integrity;
 mod label;
 mod lease;
+mod page;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -28,6 +29,7 @@ pub use background::{BackgroundTask, PendingDownloads, spawn_background};
 pub use changing::Validators;
 pub use http::Http;
 pub use image_records::BuiltImageRecord;
+pub use page::WebPage;
 pub use writer::BlobWriter;
 
 use super::Terminal;

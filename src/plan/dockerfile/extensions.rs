@@ -67,7 +67,9 @@ impl DockerfileWriter<'_> {
                     &folder,
                 ));
             } else if should_install || spec.toolchain() > Toolchain::Python {
-                let suffix = if spec.needs_compiling() {
+                let suffix = if spec.wheels.is_some() && extension.locked.is_none() {
+                    ", from its source, because only a lock chooses a prebuilt wheel"
+                } else if spec.needs_compiling() {
                     ", from its source"
                 } else {
                     ""

@@ -199,6 +199,10 @@ pub struct LockedExtension {
     pub file: SafeName,
     #[serde(flatten)]
     pub blob: Blob,
+    /// The address of the prebuilt wheel that was chosen for an item with `wheels`. `file` and
+    /// `blob` are then that wheel's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
     /// The toolchain that builds an implicit sdist. It is `None` for an extension that the recipe
     /// names.
     pub needs: Option<Toolchain>,
@@ -222,6 +226,7 @@ impl LockedExtension {
             commit: None,
             file,
             blob,
+            url: None,
             needs: None,
             in_stage: false,
             against: Vec::new(),

@@ -202,11 +202,14 @@ fn extension_input(extension: &Extension) -> String {
         .iter()
         .map(|tool| format!(" with {tool}"));
     let isolation = (!extension.uses_build_isolation).then(|| " without isolation".to_owned());
+    // `resolve::python::prebuilt` looks for the address at the end of the line.
+    let wheels = (extension.wheels.iter()).map(|address| format!(" or a wheel from {address}"));
     [extension.to_string()]
         .into_iter()
         .chain(extras)
         .chain(isolation)
         .chain(tools)
+        .chain(wheels)
         .collect()
 }
 

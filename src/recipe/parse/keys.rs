@@ -90,6 +90,7 @@ pub const PIP: SectionKeys = accepting(&[
     "compiler",
     "index",
     "from",
+    "wheels",
     "build-isolation",
     "build-requires",
     "env",

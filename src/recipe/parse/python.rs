@@ -315,14 +315,17 @@ impl PythonPackages {
 }
 
 /// Adds an extension, replacing an earlier item for the same package. The new build options win.
-/// The old URL is kept unless the new item has one. The old version is kept if the new item has no
-/// version and no URL.
+/// The old URL is kept unless the new item has one, or has `wheels`. The old version is kept if the
+/// new item has no version and no URL.
 fn add_extension(extensions: &mut Vec<Extension>, mut new: Extension) {
     if let Some(index) = extensions.iter().position(|old| old.name == new.name) {
         let old = extensions.remove(index);
-        if let ExtensionSource::Index(versions) = &new.source
-            && (versions.is_empty() || !matches!(old.source, ExtensionSource::Index(_)))
-        {
+        let keeps_old_source = match (&new.source, &old.source) {
+            (ExtensionSource::Index(versions), ExtensionSource::Index(_)) => versions.is_empty(),
+            (ExtensionSource::Index(_), _) => new.wheels.is_none(),
+            _ => false,
+        };
+        if keeps_old_source {
             new.source = old.source;
         }
     }

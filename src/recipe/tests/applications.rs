@@ -107,6 +107,48 @@ fn extensions_accept_pip_requirement_syntax() {
 }
 
 #[test]
+fn wheels_is_an_address_to_search_for_a_release_that_is_otherwise_compiled() {
+    let page = "wheels: 'https://example.com/links/'";
+    let recipe = parse_with(&format!(
+        "pip: [a==2, {{name: a, {page}}}, 'b @ git+https://example.com/b', {{name: b, {page}}}]"
+    ));
+    let described = recipe.unwrap().extensions.into_iter().map(|it| {
+        format!(
+            "{it} {} {}",
+            it.uses_build_isolation,
+            it.wheels.clone().unwrap()
+        )
+    });
+    assert_eq!(
+        Vec::from_iter(described),
+        [
+            "a==2 false https://example.com/links/",
+            "b false https://example.com/links/"
+        ]
+    );
+
+    for (item, expected) in [
+        (format!("name: a, from: source, {page}"), "always compiles"),
+        (
+            format!("name: 'a @ git+https://example.com/a', {page}"),
+            "cannot also have `wheels`",
+        ),
+        (
+            "name: a, wheels: 'https://example.com/a-1-py3-none-any.whl'".into(),
+            "not one wheel",
+        ),
+        (
+            "name: a, wheels: 'https://example.com/?token=a'".into(),
+            "would end up in the lock",
+        ),
+        ("name: a, wheels: ./wheels".into(), "is not an address"),
+    ] {
+        let error = parse_with(&format!("pip: [{{{item}}}]")).unwrap_err();
+        assert!(error.finding.message.contains(expected), "{item}: {error}");
+    }
+}
+
+#[test]
 fn the_base_images_tag_provides_os_and_cuda() {
     let summary = |text: &str| {
         let recipe = Recipe::from_text("r.yaml", text).unwrap();

@@ -92,7 +92,7 @@ impl Locker<'_> {
         let stack = locker.choose_stack(&[]).stack;
         let platform = recipe.platform(recipe.python.as_ref().unwrap_or(&recipe.os.python_default));
         let trial = async {
-            locker.fetch_extensions(&platform).await?;
+            locker.fetch_extensions(&stack, &platform).await?;
             locker.lock_environment(&stack, &platform).await
         };
         let environment = match trial.await {

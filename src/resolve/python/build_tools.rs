@@ -35,6 +35,7 @@ impl Locker<'_> {
         let installed = self.installed_before_building(&sources, environment);
         let mut extensions = Vec::new();
         for mut source in sources {
+            self.check_prebuilt_still_fits(&source, environment, platform)?;
             if source.extension.needs_compiling() {
                 self.add_build_tools(&mut source, &installed, platform)
                     .await?;

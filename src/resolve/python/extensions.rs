@@ -10,6 +10,7 @@ use pep508_rs::{PackageName, Requirement};
 use tracing::debug;
 
 use super::git;
+use crate::check::Stack;
 use crate::formats::wheel::{PackageMetadata, Platform, ProvidedPackage};
 use crate::host::store::{Download, run_blocking};
 use crate::model::{
@@ -20,6 +21,7 @@ use crate::plan::layers::WheelRequirements;
 use crate::plan::lock::LockedExtension;
 use crate::recipe::{Extension, ExtensionSource};
 use crate::resolve::Locker;
+use crate::resolve::cuda::AttemptError;
 
 /// An extension or implicit sdist whose source has been read. Its build tools are not locked yet.
 pub struct FetchedSource {
@@ -31,56 +33,89 @@ pub struct FetchedSource {
 impl Locker<'_> {
     /// Fetches each extension, and adds its version and requirements to `self.existing`, so that
     /// the other Python packages are chosen to be compatible.
-    pub async fn fetch_extensions(&mut self, platform: &Platform) -> Result<Vec<FetchedSource>> {
+    pub async fn fetch_extensions(
+        &mut self,
+        stack: &Stack,
+        platform: &Platform,
+    ) -> Result<Vec<FetchedSource>, AttemptError> {
         let mut sources = Vec::new();
+        let mut with_wheels = Vec::new();
         for extension in &self.recipe.extensions {
-            let name = &extension.name;
-            let mut locked = self
-                .fetch_source(extension, platform)
-                .await
-                .map_err(|error| error.with_span(extension.span.clone()))?;
-            let mut metadata = match extension.folder() {
-                // The recipe already lists a folder's dependencies and build tools.
-                Some(_) => PackageMetadata {
-                    requires: Some(Vec::new()),
-                    ..PackageMetadata::default()
-                },
-                None => self.read_metadata(extension, &locked).await?,
-            };
-            locked.version = locked.version.or(metadata.version.clone());
-            if metadata.requires.is_none() {
-                self.ask_backend_or_warn(extension, &locked, &mut metadata, platform)
-                    .await?;
+            match &extension.wheels {
+                Some(address) => with_wheels.push((extension, address)),
+                None => {
+                    let source = self.fetch_extension(extension, platform).await?;
+                    self.add_to_existing(&source);
+                    sources.push(source);
+                }
             }
-
-            // A source that states no version gets version 0. An override makes other packages
-            // accept that version.
-            let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
-            let requirement = Requirement {
-                extras: extension.extras.clone(),
-                ..pinned_requirement(name, &version)
-            };
-            if locked.version.is_none() {
-                self.existing.inputs.overrides.push(requirement.clone());
-            }
-            self.existing.requirements.push(requirement);
-            let requires = metadata.requires.clone().unwrap_or_default();
-            // `true` pins the package, so that the resolver allows no other version.
-            self.existing.add(
-                ProvidedPackage {
-                    name: name.clone(),
-                    version,
-                    requires,
-                },
-                true,
-            );
-            sources.push(FetchedSource {
-                extension: extension.clone(),
-                locked,
-                metadata,
-            });
+        }
+        // These come last, because the others may limit the torch that they have to fit.
+        for source in self.fetch_prebuilt(&with_wheels, stack, platform).await? {
+            self.add_to_existing(&source);
+            sources.push(source);
         }
         Ok(sources)
+    }
+
+    /// Fetches an extension's source, and finds out what it needs at run time.
+    pub(super) async fn fetch_extension(
+        &self,
+        extension: &Extension,
+        platform: &Platform,
+    ) -> Result<FetchedSource> {
+        let mut locked = self
+            .fetch_source(extension, platform)
+            .await
+            .map_err(|error| error.with_span(extension.span.clone()))?;
+        let mut metadata = match extension.folder() {
+            // The recipe already lists a folder's dependencies and build tools.
+            Some(_) => PackageMetadata {
+                requires: Some(Vec::new()),
+                ..PackageMetadata::default()
+            },
+            None => self.read_metadata(extension, &locked).await?,
+        };
+        locked.version = locked.version.or(metadata.version.clone());
+        if metadata.requires.is_none() {
+            self.ask_backend_or_warn(extension, &locked, &mut metadata, platform)
+                .await?;
+        }
+        Ok(FetchedSource {
+            extension: extension.clone(),
+            locked,
+            metadata,
+        })
+    }
+
+    fn add_to_existing(&mut self, source: &FetchedSource) {
+        let FetchedSource {
+            extension,
+            locked,
+            metadata,
+        } = source;
+        let name = &extension.name;
+        // A source that states no version gets version 0. An override makes other packages accept
+        // that version.
+        let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
+        let requirement = Requirement {
+            extras: extension.extras.clone(),
+            ..pinned_requirement(name, &version)
+        };
+        if locked.version.is_none() {
+            self.existing.inputs.overrides.push(requirement.clone());
+        }
+        self.existing.requirements.push(requirement);
+        let requires = metadata.requires.clone().unwrap_or_default();
+        // `true` pins the package, so that the resolver allows no other version.
+        self.existing.add(
+            ProvidedPackage {
+                name: name.clone(),
+                version,
+                requires,
+            },
+            true,
+        );
     }
 
     /// Reads the metadata of a source that is already in the cache.

@@ -9,6 +9,7 @@ mod extensions;
 pub mod git;
 mod inputs;
 mod interpreter;
+mod prebuilt;
 mod pylock;
 mod release;
 mod resolution;

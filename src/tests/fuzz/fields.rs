@@ -57,6 +57,7 @@ pip:
   - c @ git+https://example.com/a.git@a#subdirectory=a
   - d @ https://example.com/a/d.tar.gz
   - {name: e, from: source, index: a, build-isolation: false, build-requires: [a], env: {A: a}}
+  - {name: g, wheels: 'https://example.com/a/wheels.html'}
   - {name: f, path: a/f, compiler: gcc}
 jit: true
 env: {A: a}

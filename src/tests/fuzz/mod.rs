@@ -210,7 +210,7 @@ fn versions() {
 fn sample_lock() -> (Recipe, String) {
     let folder = "tests/fixtures/formats/lock-1";
     let overrides = [
-        "pip=[tqdm, 'a @ git+https://example.com/a.git']",
+        "pip=[tqdm, 'a @ git+https://example.com/a.git', {name: b, wheels: 'https://example.com/a/'}]",
         "steps=[{download: 'https://example.com/a', to: /a}, {copy: /a, from: 'a:1', to: /a}]",
     ];
     let recipe = Recipe::load(
@@ -221,6 +221,7 @@ fn sample_lock() -> (Recipe, String) {
     let blob = format!("size = 1\nsha256 = \"{}\"", "a".repeat(64));
     let text = format!(
         "{}\n[[extension]]\nname = \"a\"\nversion = \"1.0\"\ncommit = \"abc\"\nfile = \"a.tar.gz\"\n{blob}\nagainst = [\"torch\"]\n\
+         [[extension]]\nname = \"b\"\nversion = \"1.0\"\nfile = \"b.whl\"\nurl = \"https://example.com/a/b.whl\"\n{blob}\n\
          [[download]]\nurl = \"https://example.com/a\"\n{blob}\n[[image]]\nimage = \"a:1\"\nlayers = [\"a\"]\n",
         read_files(folder, ".lock")[0]
     );
