@@ -29,6 +29,23 @@ impl RecipeFlags {
     }
 }
 
+/// The flags of the commands that read the lock of a recipe or of an image.
+#[derive(Args)]
+pub struct LockedSubjectFlags {
+    /// A locked recipe, or an image that cudabox built, here or in a registry
+    /// [default: cudabox.yaml, in this folder or above]
+    #[arg(value_name = "RECIPE|IMAGE")]
+    recipe_or_image: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: OverrideFlags,
+}
+
+impl LockedSubjectFlags {
+    pub fn file(&self) -> RecipeFile {
+        self.overrides.apply_to(self.recipe_or_image.as_deref())
+    }
+}
+
 #[derive(Args)]
 struct OverrideFlags {
     /// Override a key of the recipe, as in --set cuda.version=12.9

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 
 use super::layers::{
     Asset, DuplicateLibraries, EXTENSIONS_LAYER, GROUPS_LAYER, LOCAL_LAYER, LayerSpec,
+    SECURITY_LAYER,
 };
 use super::lock::{CondaPackage, Deb, LockedBase, LockedFile, Wheel};
 use super::venv_layers::VenvLayer;
@@ -51,6 +52,11 @@ pub struct ImagePlan {
     pub layers: Vec<Layer>,
     /// The packages that are compiled into wheels, and installed after all of `layers`.
     pub extensions: Vec<PlannedExtension>,
+    /// The updates that are installed over the debs of the base and of `layers`, after the
+    /// extensions and before the steps.
+    pub patches: Option<Layer>,
+    /// The time when the debs other than the patches were chosen.
+    pub debs_date: Timestamp,
     /// The wheels of the dependency groups for `run`, which are installed after the steps.
     pub group_wheels: Vec<Wheel>,
     /// The packages in local folders, which are installed last, so that an edit reruns no step.
@@ -72,6 +78,7 @@ impl ImagePlan {
     pub fn after_packages(&self) -> Self {
         Self {
             layers: Vec::new(),
+            patches: None,
             apt_sources: Vec::new(),
             bootstrap: None,
             ..self.clone()
@@ -81,7 +88,17 @@ impl ImagePlan {
     /// Returns every deb that the image installs.
     pub fn debs(&self) -> impl Iterator<Item = &Deb> {
         let base_debs = self.bootstrap.iter().flat_map(|bootstrap| &bootstrap.debs);
-        base_debs.chain(self.layers.iter().flat_map(|layer| &layer.debs))
+        let layers = self.layers.iter().chain(&self.patches);
+        base_debs.chain(layers.flat_map(|layer| &layer.debs))
+    }
+
+    /// Returns a time at which the distribution's archive had this deb.
+    pub fn date_of(&self, deb: &Deb) -> Timestamp {
+        if deb.layer == SECURITY_LAYER {
+            self.created
+        } else {
+            self.debs_date
+        }
     }
 
     pub fn conda(&self) -> Option<&CondaEnvironment> {

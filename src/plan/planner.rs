@@ -9,7 +9,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::layers::{self, Asset, BASE_LAYER, DuplicateLibraries, LayerSpec, VENV_LAYER};
+use super::layers::{
+    self, Asset, BASE_LAYER, DuplicateLibraries, LayerSpec, SECURITY_LAYER, VENV_LAYER,
+};
 use super::lock::{CONDA_LAYER, Lock};
 use super::public_sources::public_sources;
 use super::{
@@ -108,6 +110,16 @@ pub fn plan_image(
         apt_sources: apt_sources_with_keys(recipe, lock)?,
         layers,
         extensions,
+        patches: lock
+            .filter(|lock| !lock.patches.is_empty())
+            .map(|lock| Layer {
+                spec: layers::security_layer(),
+                debs: lock.patches.clone(),
+                ..Layer::default()
+            }),
+        debs_date: lock
+            .map(|lock| lock.debs_date.unwrap_or(lock.date))
+            .unwrap_or_default(),
         group_wheels: Vec::new(),
         local_packages,
         runtime_env: layers::runtime_variables(recipe, stack),
@@ -293,8 +305,13 @@ fn check_layers_match(lock: &Lock, specs: &[LayerSpec], recipe: &Recipe) -> Resu
         ))
     };
 
+    if lock.debs.iter().any(|deb| deb.layer == SECURITY_LAYER) {
+        return mismatch(SECURITY_LAYER);
+    }
     for layer in lock.artifacts().filter_map(|artifact| artifact.layer) {
-        if layer != BASE_LAYER && !specs.iter().any(|spec| spec.name == layer) {
+        if ![BASE_LAYER, SECURITY_LAYER].contains(&layer)
+            && !specs.iter().any(|spec| spec.name == layer)
+        {
             return mismatch(layer);
         }
     }

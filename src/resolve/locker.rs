@@ -26,7 +26,8 @@ use crate::model::version::{
 use crate::model::{Result, Severity};
 use crate::plan::layers::{self, Component, LayerFiles, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{
-    BaseStack, FORMAT, Lock, LockInputs, LockedConda, LockedFolder, LockedStack, Wheel,
+    BaseStack, FORMAT, Lock, LockInputs, LockedConda, LockedDependencies, LockedFolder,
+    LockedStack, Wheel,
 };
 use crate::recipe::{CudnnInstallMethod, Recipe};
 
@@ -139,12 +140,15 @@ impl<'a> Locker<'a> {
         let mut lock = Lock {
             format: FORMAT,
             date: self.context.started,
+            debs_date: None,
             nvidia_key: sources.nvidia_key.clone(),
             apt_keys: sources.apt_keys.clone(),
             asked: LockInputs::new(),
             stack: locked_stack(&stack),
             base: sources.base.clone(),
-            debs,
+            base_debs: sources.base_debs.clone(),
+            debs: debs.debs,
+            patches: debs.patches,
             conda: conda.cloned(),
             wheels: Vec::new(),
             files: sources.installer_files.clone(),
@@ -153,6 +157,10 @@ impl<'a> Locker<'a> {
             work: None,
             downloads: self.lock_downloads().await?,
             images: self.lock_copied_images().await?,
+            depends: LockedDependencies {
+                deb: debs.depends,
+                wheel: environment.depends,
+            },
             stages: BTreeMap::new(),
         };
         add_layer_contents(&mut lock, &specs, contents);

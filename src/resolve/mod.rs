@@ -12,6 +12,7 @@ mod conda;
 mod cuda;
 mod files;
 mod locker;
+mod outdated;
 pub mod python;
 mod recipes;
 mod resolver;
@@ -19,15 +20,18 @@ mod stages;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 mod work;
 
 pub use base::{base_configuration, obtain_base};
 pub use conda::conda_download;
 pub use files::{hash_local, publisher_url};
+pub use outdated::{OutdatedPackage, OutdatedReport, held_after_upgrade, outdated};
 pub use python::{BackendAnswer, BackendQuery, SdistSandbox};
 pub use recipes::{
     LockIntent, RecipeLocks, check_up_to_date, read_recipes, read_recipes_as_locked,
 };
 pub use resolver::{Resolver, lock};
+pub use upgrade::{Upgrade, UpgradeNames, upgrade};
 
 use locker::Locker;

@@ -10,7 +10,7 @@ use super::python::{ExistingPackages, SdistSandbox};
 use super::{Locker, stages, work};
 use crate::host::Context;
 use crate::model::Result;
-use crate::plan::lock::{FORMAT_WITH_CONDA, FORMAT_WITH_SDISTS, Lock, error_in_stage, lock_inputs};
+use crate::plan::lock::{Lock, error_in_stage, lock_inputs};
 use crate::recipe::Recipe;
 
 /// The services that locking needs from its caller.
@@ -31,6 +31,17 @@ pub async fn lock(
     update: bool,
 ) -> Result<Lock> {
     let preferred = if update { None } else { previous };
+    lock_preferring(resolver, recipe, preferred, previous, update).await
+}
+
+/// Locks as [`lock`] does, and starts from the versions in `preferred` even with `update`.
+pub async fn lock_preferring(
+    resolver: Resolver<'_>,
+    recipe: &Recipe,
+    preferred: Option<&Lock>,
+    previous: Option<&Lock>,
+    update: bool,
+) -> Result<Lock> {
     let mut lock = resolve_with_cuda_fallback(resolver, recipe, preferred, update).await?;
 
     for (name, stage) in recipe.stage_recipes() {
@@ -55,17 +66,7 @@ pub async fn lock(
     // Record that the recipe's `env` has been checked. A stage runs without a GPU, so only the
     // final image needs that check.
     lock.stack.env_judged = true;
-    // Implicit sdists are source archives of packages that have no suitable wheel. An older cudabox
-    // would leave them out, so the lock gets a format number that it refuses.
-    if lock
-        .with_stages()
-        .any(|stage| stage.implicit_sdists().next().is_some())
-    {
-        lock.format = FORMAT_WITH_SDISTS;
-    }
-    if lock.with_stages().any(|stage| stage.conda.is_some()) {
-        lock.format = FORMAT_WITH_CONDA;
-    }
+    lock.format = lock.required_format();
     Ok(lock.keeping_date_if_unchanged(previous))
 }
 

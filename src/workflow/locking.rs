@@ -11,32 +11,33 @@ use super::docker_hosts::DockerHosts;
 use super::matrix::{self, Matrix};
 use super::pipeline;
 use super::recipe_file::RecipeFile;
+use super::stored_recipe::{self, StoredRecipe};
+use super::subject::named_image;
 use crate::host::Context;
-use crate::model::{Cause, Error, Result, pluralize};
+use crate::model::{Cause, Error, Finding, Result, pluralize};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::{self, Lock, LockUpdate};
 use crate::recipe::Recipe;
-use crate::resolve::{self, LockIntent, RecipeLocks};
+use crate::resolve::{self, LockIntent, OutdatedPackage, RecipeLocks, Upgrade};
 
 /// The number of changed packages that are printed. The lock file's diff shows them all.
 const MAX_CHANGES_SHOWN: usize = 30;
 
 /// What `cudabox lock` is asked to do.
-#[derive(Clone, Copy, PartialEq)]
-pub enum LockMode {
-    /// Locks again, keeping the locked versions where possible.
-    KeepVersions,
-    /// Moves every version to the newest that fits (`--update`).
-    Update,
-    /// Only checks that the lock is up to date (`--locked`).
-    CheckOnly,
+pub struct LockRequest {
+    pub upgrade: Upgrade,
+    /// Whether to only check that the lock is up to date (`--locked`).
+    pub is_check: bool,
+    /// Whether to leave the lock file as it is (`--dry-run`).
+    pub is_dry_run: bool,
+    pub as_is: bool,
 }
 
 /// The result of `cudabox lock`.
 pub struct LockfileUpdate {
     pub matrix: Matrix,
-    /// The old and the new lock of each possible entry.
-    pub updates: Vec<Result<LockUpdate>>,
+    /// The old and the new lock of each possible entry, and what the upgrade could not move.
+    pub updates: Vec<Result<(LockUpdate, Vec<OutdatedPackage>)>>,
     /// The lock file's path, for display.
     pub path: String,
 }
@@ -45,15 +46,21 @@ pub struct LockfileUpdate {
 pub async fn lock_file(
     context: &Context,
     file: &RecipeFile,
-    mode: LockMode,
-    as_is: bool,
+    request: &LockRequest,
 ) -> Result<LockfileUpdate> {
-    let recipes = match mode {
-        LockMode::KeepVersions => file.load_for_locking(context, LockIntent::Lock).await?,
-        LockMode::Update => file.load_for_locking(context, LockIntent::Update).await?,
-        LockMode::CheckOnly => file.load_all()?,
+    let intent = match &request.upgrade {
+        Upgrade::Everything => LockIntent::Update,
+        Upgrade::Packages(names) if names.includes("base") => LockIntent::Update,
+        Upgrade::Nothing | Upgrade::Packages(_) => LockIntent::Lock,
+        // A lock that is up to date stays under the rules by which it was made.
+        Upgrade::Security => LockIntent::Build,
     };
-    let matrix = Matrix::with_as_is(recipes, as_is, &context.terminal);
+    let recipes = if request.is_check {
+        file.load_all()?
+    } else {
+        file.load_for_locking(context, intent).await?
+    };
+    let matrix = Matrix::with_as_is(recipes, request.as_is, &context.terminal);
 
     // With `--set` overrides, only `cudabox lock` writes the lock beside the recipe. Other commands
     // keep that lock in the cache.
@@ -62,27 +69,44 @@ pub async fn lock_file(
     } else {
         &RecipeLocks::beside(&file.path, &file.overrides)?
     };
-    let locker = RecipeLocker::new(file, locks, mode == LockMode::CheckOnly);
+    let recipes = matrix.possible_recipes();
+    let previous = Vec::from_iter(recipes.iter().filter_map(|recipe| locks.previous(recipe)));
+    if let Upgrade::Packages(names) = &request.upgrade
+        && !previous.is_empty()
+    {
+        names.require_locked(&previous)?;
+    }
+
+    let locker = RecipeLocker::new(file, locks, request.is_check || request.is_dry_run);
     let lock_entry = async |recipe: &Recipe| {
         let context = context.for_matrix_entry(recipe.entry_name());
-        let new = if mode == LockMode::CheckOnly {
+        let new = if request.is_check {
             let lock = locker.up_to_date_lock(&context, recipe).await?;
             matrix::refuse_impossible(recipe, &context.terminal)?;
             lock
         } else {
-            locker
-                .relock(&context, recipe, mode == LockMode::Update)
-                .await?
+            locker.relock(&context, recipe, &request.upgrade).await?
         };
-        Ok(LockUpdate {
+        let resolver = pipeline::resolver(&context);
+        let held = resolve::held_after_upgrade(resolver, recipe, &new, &request.upgrade);
+        let held = Box::pin(held).await.unwrap_or_else(|error| {
+            let message = format!("cannot tell what is held back: {}", error.finding.message);
+            let warning = Finding::warning(Cause::HeldBack, message);
+            context
+                .terminal
+                .emit(warning.with_fix("try `cudabox outdated`"));
+            Vec::new()
+        });
+        let update = LockUpdate {
             entry: recipe.entry_name().map(String::from),
             old: locks.previous(recipe).cloned(),
             new,
-        })
+        };
+        Ok((update, held))
     };
 
     let mut updates = Vec::new();
-    for recipe in matrix.possible_recipes() {
+    for recipe in recipes {
         updates.push(lock_entry(recipe).await);
     }
     locker
@@ -92,6 +116,44 @@ pub async fn lock_file(
         matrix,
         updates,
         path: locks.path().display().to_string(),
+    })
+}
+
+/// A result for each possible entry of a recipe file, or for one image.
+pub struct LockedSubject<T> {
+    pub matrix: Matrix,
+    pub results: Vec<Result<T>>,
+    pub is_image: bool,
+}
+
+/// Reads the locks of a recipe file, which must be up to date, or the lock in the image that `file`
+/// names instead.
+pub(super) async fn read_locked(
+    context: &Context,
+    file: &RecipeFile,
+) -> Result<LockedSubject<LockedRecipe>> {
+    if let Some(reference) = named_image(file)? {
+        let StoredRecipe { recipe, lock } = stored_recipe::read(context, &reference).await?;
+        return Ok(LockedSubject {
+            matrix: Matrix::new(vec![recipe.clone()], &context.terminal),
+            results: vec![Ok(LockedRecipe::new(recipe, lock))],
+            is_image: true,
+        });
+    }
+    let mut recipes = file.load_all()?;
+    for recipe in &mut recipes {
+        recipe.as_is = (file.locks()?.previous(recipe)).is_some_and(|lock| lock.stack.as_is);
+    }
+    let matrix = Matrix::new(recipes, &context.terminal);
+    let locker = RecipeLocker::open(file, true)?;
+    let mut results = Vec::new();
+    for recipe in matrix.possible_recipes() {
+        results.push(locker.ensure_lock(context, recipe).await);
+    }
+    Ok(LockedSubject {
+        matrix,
+        results,
+        is_image: false,
     })
 }
 
@@ -113,7 +175,7 @@ pub(super) async fn refuse_stale(locks: &RecipeLocks, lock: &Lock, recipe: &Reci
 pub(super) struct RecipeLocker<'a> {
     file: &'a RecipeFile,
     locks: &'a RecipeLocks,
-    /// Whether `--locked` forbids changing the lock file.
+    /// Whether `--locked` or `--dry-run` forbids changing the lock file.
     is_read_only: bool,
     has_changed_file: Cell<bool>,
 }
@@ -196,8 +258,7 @@ impl<'a> RecipeLocker<'a> {
         );
 
         if !self.is_read_only {
-            // `false` is `update`: locked versions are kept where possible.
-            return self.relock(context, recipe, false).await;
+            return self.relock(context, recipe, &Upgrade::Nothing).await;
         }
         if !self.file.overrides.is_empty() {
             error.finding.fix += " with the same `--set`";
@@ -215,10 +276,21 @@ impl<'a> RecipeLocker<'a> {
     }
 
     /// Resolves a recipe, stores its new lock, and reports what changed.
-    async fn relock(&self, context: &Context, recipe: &Recipe, update: bool) -> Result<Lock> {
+    async fn relock(&self, context: &Context, recipe: &Recipe, upgrade: &Upgrade) -> Result<Lock> {
         let terminal = &context.terminal;
         let previous = self.locks.previous(recipe);
-        let lock = pipeline::lock(context, recipe, previous, update).await?;
+        let resolver = pipeline::resolver(context);
+        let lock = Box::pin(resolve::upgrade(resolver, recipe, previous, upgrade)).await?;
+        if self.is_read_only {
+            let outcome = if previous == Some(&lock) {
+                "stay as it is"
+            } else {
+                "change"
+            };
+            let path = self.locks.path().display();
+            terminal.status("Dry run", format!("{path} would {outcome}"));
+            return Ok(lock);
+        }
         if !self.store_lock(context, recipe, &lock).await? {
             terminal.status("Unchanged", self.locks.path().display().to_string());
             return Ok(lock);
@@ -228,8 +300,10 @@ impl<'a> RecipeLocker<'a> {
             "Locked",
             format!("{} ({})", lock.headline(), package_counts(&lock)),
         );
-        // `--update` prints its own summary of the changes.
-        if !update && let Some(previous) = previous {
+        // An upgrade prints its own summary of the changes.
+        if *upgrade == Upgrade::Nothing
+            && let Some(previous) = previous
+        {
             let changes = lock::changes(previous, &lock);
             for change in changes.iter().take(MAX_CHANGES_SHOWN) {
                 terminal.status("", change.to_string());
@@ -276,6 +350,7 @@ impl<'a> RecipeLocker<'a> {
 fn package_counts(lock: &Lock) -> String {
     let counts = [
         (lock.debs.len(), "deb"),
+        (lock.patches.len(), "update"),
         (
             lock.conda.as_ref().map_or(0, |conda| conda.packages.len()),
             "conda package",

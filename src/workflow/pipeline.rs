@@ -23,16 +23,14 @@ pub async fn lock(
     previous: Option<&Lock>,
     update: bool,
 ) -> Result<Lock> {
-    resolve::lock(
-        Resolver {
-            context,
-            sandbox: &DockerSandbox,
-        },
-        recipe,
-        previous,
-        update,
-    )
-    .await
+    resolve::lock(resolver(context), recipe, previous, update).await
+}
+
+pub fn resolver(context: &Context) -> Resolver<'_> {
+    Resolver {
+        context,
+        sandbox: &DockerSandbox,
+    }
 }
 
 /// Plans and builds the image of a locked recipe. Compatibility warnings are printed first, and a

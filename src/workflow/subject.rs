@@ -195,7 +195,7 @@ pub async fn verify<T>(
 }
 
 /// Returns the image in the command's argument, or `None` if the argument is a recipe file.
-fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
+pub(super) fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
     if is_file_argument(&file.path) {
         return Ok(None);
     }

@@ -32,6 +32,10 @@ pub enum Origin {
 }
 
 impl Origin {
+    pub fn is_from_distro(self) -> bool {
+        matches!(self, Self::Ubuntu | Self::Debian | Self::DebianSecurity)
+    }
+
     pub fn is_from_nvidia(self) -> bool {
         matches!(self, Self::Nvidia | Self::Installer)
     }
@@ -132,6 +136,46 @@ impl DebPackage {
             depends: join_fields(&["Pre-Depends", "Depends"]),
             conflicts: join_fields(&["Conflicts", "Breaks"]),
         })
+    }
+
+    /// Describes a version that no index lists any more, by what is `listed` of another version.
+    ///
+    /// It keeps the names that the package provides, and the dependencies on packages that always
+    /// have its own version. The lock already meets the other dependencies.
+    pub fn stand_in(
+        name: &str,
+        version: &DebVersion,
+        origin: Origin,
+        arch: Arch,
+        listed: Option<&Self>,
+    ) -> Self {
+        let mut provides = Vec::new();
+        let mut siblings = Vec::new();
+        if let Some(listed) = listed {
+            let for_this_version = |relation: &Relation| {
+                (*relation == Relation::exactly(&relation.name, &listed.version))
+                    .then(|| Relation::exactly(&relation.name, version))
+            };
+            provides.extend(
+                (listed.provides.iter()).map(|it| for_this_version(it).unwrap_or(it.clone())),
+            );
+            for group in listed.depends().unwrap_or_default() {
+                if let [only] = &group[..] {
+                    siblings.extend(for_this_version(only).map(|it| it.to_string()));
+                }
+            }
+        }
+        Self {
+            name: name.into(),
+            version: version.clone(),
+            origin,
+            essential: false,
+            provides,
+            file: None,
+            arch,
+            depends: siblings.join(","),
+            conflicts: String::new(),
+        }
     }
 
     /// Formats the package as a tab-separated line of a catalog, the cached form of an apt index.

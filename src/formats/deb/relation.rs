@@ -41,6 +41,13 @@ impl Relation {
         }
     }
 
+    pub fn at_least(name: &str, version: &DebVersion) -> Self {
+        Self {
+            name: name.to_owned(),
+            bound: Some((&[Greater, Equal], version.clone())),
+        }
+    }
+
     /// Parses a field into groups of alternatives. Every group must be met, by any one of its
     /// members.
     pub fn parse_field(field: &str, arch: Arch) -> Result<Vec<Vec<Self>>, String> {

@@ -44,8 +44,8 @@ pub fn cleanup_commands() -> Vec<String> {
     shell!("cached.sh", clean_up).commands()
 }
 
-/// Returns the plan's layers, followed by the extensions and the recipe's apt sources. The first
-/// layer that uses NVIDIA's repository also adds it to apt.
+/// Returns the plan's layers, followed by the extensions, the recipe's apt sources and the patches.
+/// The first layer that uses NVIDIA's repository also adds it to apt.
 pub fn layers(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Layer> {
     let mut layers = plan.layers.clone();
     layers.extend(outputs.extensions_layer());
@@ -68,6 +68,7 @@ pub fn layers(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Layer> {
             .extend(add_nvidia_source(&url, &plan.os.key_fingerprint));
     }
     layers.extend(apt_sources::layer(plan));
+    layers.extend(plan.patches.clone());
     layers
 }
 

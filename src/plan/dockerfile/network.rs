@@ -179,6 +179,9 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
         .iter()
         .filter(|deb| deb.source != Origin::Installer)
     {
+        // apt can only download what the mirror lists, and mirrors drop a version that is patched.
+        let mut patches = writer.plan.patches.iter().flat_map(|layer| &layer.debs);
+        let deb = patches.find(|patch| patch.name == deb.name).unwrap_or(deb);
         packages.push(format!("{}={}", deb.name, deb.version));
     }
     // The hadolint linter mistakes the path of a deb for an unpinned package.

@@ -215,6 +215,9 @@ impl<'a> DockerfileWriter<'a> {
                 self.write_activation();
             }
         }
+        if let Some(patches) = &plan.patches {
+            self.write_layer(patches, network::layer_run);
+        }
     }
 
     pub fn finish(mut self) -> RenderedDockerfile {

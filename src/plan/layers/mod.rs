@@ -34,7 +34,10 @@ pub use spec::{
     AptLibrary, Asset, Component, FileSource, LayerFiles, LayerSpec, LibraryVersion, Publisher,
     Redist, WheelRequirements,
 };
-pub use system::{BASE_LAYER, SYSTEM_LAYER, is_static_library, runtime_variables};
+pub use system::{
+    APT_LAYER, BASE_LAYER, SECURITY_LAYER, SYSTEM_LAYER, is_static_library, runtime_variables,
+    security_layer,
+};
 
 use crate::check::Stack;
 use crate::model::shell::shell;

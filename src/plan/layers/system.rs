@@ -18,6 +18,10 @@ use crate::recipe::{AptPackage, EnvValue, InstallMethod, Recipe, Tool};
 pub const BASE_LAYER: &str = "base";
 /// The name of the layer that holds the CA certificates and the host compilers.
 pub const SYSTEM_LAYER: &str = "system";
+/// The name of the layer that holds the recipe's `apt` packages.
+pub const APT_LAYER: &str = "apt";
+/// The name of the layer that holds a lock's patches. It is the last of the package layers.
+pub const SECURITY_LAYER: &str = "security";
 
 /// The static libraries that are always kept. nvcc links the first by default, and the second has
 /// no shared version.
@@ -146,8 +150,12 @@ pub fn apt_layer(recipe: &Recipe) -> Option<LayerSpec> {
     (!apt.is_empty()).then(|| LayerSpec {
         apt,
         uses_nvidia_repository,
-        ..LayerSpec::new("apt", "The recipe's apt packages")
+        ..LayerSpec::new(APT_LAYER, "The recipe's apt packages")
     })
+}
+
+pub fn security_layer() -> LayerSpec {
+    LayerSpec::new(SECURITY_LAYER, "The security updates")
 }
 
 /// Returns the variables that NVIDIA's container runtime, CMake and torch's extension builder read.

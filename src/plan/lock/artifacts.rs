@@ -40,8 +40,9 @@ pub enum ArtifactKind {
 }
 
 impl Lock {
-    /// Returns the debs, conda packages, wheels, files, extensions, build tools and downloads, in that order. Those
-    /// of stages are not included; use [`Self::with_stages`] for them.
+    /// Returns the debs, patches, conda packages, wheels, files, extensions, build tools and
+    /// downloads, in that order. Those of stages are not included; use [`Self::with_stages`] for
+    /// them.
     pub fn artifacts(&self) -> impl Iterator<Item = Artifact<'_>> {
         let tools = self
             .extensions
@@ -51,6 +52,7 @@ impl Lock {
         let conda = self.conda.iter().flat_map(|conda| &conda.packages);
         self.debs
             .iter()
+            .chain(&self.patches)
             .map(Artifact::deb)
             .chain(conda.map(Artifact::conda))
             .chain(self.wheels.iter().map(Artifact::wheel))

@@ -25,6 +25,8 @@ pub enum LockEntryKind {
     ToolkitWheel,
     File,
     Image,
+    /// CUDA, cuDNN, NCCL, TensorRT or a standalone Python, whichever packages it consists of.
+    Component,
 }
 
 /// A package, file or image that was added, removed or changed.
@@ -54,8 +56,7 @@ impl fmt::Display for LockChange {
 
 /// Returns the changes from `old` to `new`, sorted by name.
 pub fn changes(old: &Lock, new: &Lock) -> Vec<LockChange> {
-    let old = versions(old);
-    let new = versions(new);
+    let (old, new) = (versions(old, new), versions(new, old));
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
 
     let mut changes = Vec::new();
@@ -76,8 +77,21 @@ pub fn changes(old: &Lock, new: &Lock) -> Vec<LockChange> {
 
 /// Returns the version of everything in a lock. The key includes the kind, because a deb and a
 /// wheel may share a name. A short hash stands in for a missing version.
-fn versions(lock: &Lock) -> BTreeMap<(String, LockEntryKind), String> {
+///
+/// The base's debs are included if they are known on both sides, so that a patch shows as a change
+/// of version.
+fn versions(lock: &Lock, other: &Lock) -> BTreeMap<(String, LockEntryKind), String> {
     let mut versions_by_entry = BTreeMap::new();
+    let with_base_debs = if lock.base == other.base && !lock.knows_base_debs() {
+        Some(other)
+    } else if lock.base == other.base || other.knows_base_debs() {
+        Some(lock)
+    } else {
+        None
+    };
+    for (name, version) in with_base_debs.iter().flat_map(|lock| &lock.base_debs) {
+        versions_by_entry.insert((name.to_string(), LockEntryKind::Deb), version.to_string());
+    }
     for artifact in lock.artifacts() {
         let kind = match artifact.kind {
             ArtifactKind::Deb(_) => LockEntryKind::Deb,
@@ -118,7 +132,7 @@ fn versions(lock: &Lock) -> BTreeMap<(String, LockEntryKind), String> {
 
     // A stage's packages are listed only where they differ from the image's.
     for (stage, stage_lock) in &lock.stages {
-        let mut differing = versions(stage_lock);
+        let mut differing = versions(stage_lock, other.stages.get(stage).unwrap_or(other));
         differing.retain(|key, version| versions_by_entry.get(key) != Some(version));
         for ((name, kind), version) in differing {
             versions_by_entry.insert((format!("{stage}/{name}"), kind), version);

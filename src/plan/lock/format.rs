@@ -20,7 +20,7 @@ use pep508_rs::{PackageName, Requirement};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{BaseStack, LockedConda, LockedFolder, LockedWork, matrix};
+use super::{BaseStack, LockedConda, LockedDependencies, LockedFolder, LockedWork, matrix};
 use crate::files;
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Toolchain;
@@ -41,6 +41,8 @@ pub const FORMAT: u32 = 1;
 pub const FORMAT_WITH_SDISTS: u32 = 3;
 /// The format version of a lock with conda packages, and perhaps with implicit sdists.
 pub const FORMAT_WITH_CONDA: u32 = 5;
+/// The format version of a lock with patches, and perhaps with all of the above.
+pub const FORMAT_WITH_PATCHES: u32 = 7;
 const MAX_BYTES: u64 = 16 << 20;
 pub const HEADER: &str =
     "# Written by `cudabox lock`. Commit it beside its recipe, and do not edit it.\n";
@@ -52,6 +54,9 @@ pub struct Lock {
     pub format: u32,
     /// The time when a version last changed.
     pub date: Timestamp,
+    /// The time when `debs` were chosen, if only the patches have changed since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub debs_date: Option<Timestamp>,
     /// The public key of NVIDIA's repository, for the image's own apt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nvidia_key: Option<String>,
@@ -65,8 +70,15 @@ pub struct Lock {
     /// The base image, or `None` if the base is bootstrapped.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<LockedBase>,
+    /// The debs that the base image has. Locks of earlier releases list none.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub base_debs: BTreeMap<SafeName, DebVersion>,
+    /// The debs of the layers below the patches. [`Self::installed_debs`] gives the final versions.
     #[serde(default, rename = "deb", skip_serializing_if = "Vec::is_empty")]
     pub debs: Vec<Deb>,
+    /// The updates that are installed over the base's packages and over `debs`.
+    #[serde(default, rename = "patch", skip_serializing_if = "Vec::is_empty")]
+    pub patches: Vec<Deb>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub conda: Option<LockedConda>,
     #[serde(default, rename = "wheel", skip_serializing_if = "Vec::is_empty")]
@@ -82,6 +94,8 @@ pub struct Lock {
     /// The images that steps copy from.
     #[serde(default, rename = "image", skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<LockedBase>,
+    #[serde(default, skip_serializing_if = "LockedDependencies::is_empty")]
+    pub depends: LockedDependencies,
     #[serde(default, rename = "stage", skip_serializing_if = "BTreeMap::is_empty")]
     pub stages: BTreeMap<Ident, Lock>,
     /// What `run`, `shell` and `task` add. It is no part of the image.
@@ -301,7 +315,7 @@ impl Lock {
         // report.
         if let Ok(
             lock @ Self {
-                format: FORMAT | FORMAT_WITH_SDISTS | FORMAT_WITH_CONDA,
+                format: FORMAT | FORMAT_WITH_SDISTS | FORMAT_WITH_CONDA | FORMAT_WITH_PATCHES,
                 ..
             },
         ) = toml::from_str(text)
@@ -313,31 +327,48 @@ impl Lock {
             text: text.into(),
         });
         match format_of(&source)? {
-            FORMAT | FORMAT_WITH_SDISTS | FORMAT_WITH_CONDA => parse(&source),
-            matrix::FORMAT | matrix::FORMAT_WITH_SDISTS | matrix::FORMAT_WITH_CONDA => {
-                Err(Error::input(
-                    format!(
-                        "{name} is the lock of a whole matrix, but the lock of one image is needed"
-                    ),
-                    "build the matrix, and then name the image of one entry",
-                ))
-            }
+            FORMAT | FORMAT_WITH_SDISTS | FORMAT_WITH_CONDA | FORMAT_WITH_PATCHES => parse(&source),
+            format if matrix::FORMATS.contains(&format) => Err(Error::input(
+                format!(
+                    "{name} is the lock of a whole matrix, but the lock of one image is needed"
+                ),
+                "build the matrix, and then name the image of one entry",
+            )),
             format => Err(Error::input(
                 format!(
                     "{name} has format {format}, and this cudabox reads up to {}",
-                    matrix::FORMAT_WITH_CONDA
+                    matrix::FORMAT_WITH_PATCHES
                 ),
                 "upgrade cudabox",
             )),
         }
     }
 
+    /// Returns the oldest format that can hold this lock. A release that would leave some of its
+    /// packages out of the image must refuse it.
+    pub fn required_format(&self) -> u32 {
+        let any = |has: fn(&Self) -> bool| self.with_stages().any(has);
+        if any(|lock| !lock.patches.is_empty()) {
+            FORMAT_WITH_PATCHES
+        } else if any(|lock| lock.conda.is_some()) {
+            FORMAT_WITH_CONDA
+        } else if any(|lock| lock.implicit_sdists().next().is_some()) {
+            FORMAT_WITH_SDISTS
+        } else {
+            FORMAT
+        }
+    }
+
     /// Returns this lock with the date of `earlier` if no version has changed since.
     pub fn keeping_date_if_unchanged(self, earlier: Option<&Self>) -> Self {
-        let date = earlier
-            .filter(|earlier| earlier.has_versions_of(&self))
-            .map_or(self.date, |earlier| earlier.date);
-        Self { date, ..self }
+        match earlier.filter(|earlier| earlier.has_versions_of(&self)) {
+            Some(earlier) => Self {
+                date: earlier.date,
+                debs_date: earlier.debs_date,
+                ..self
+            },
+            None => self,
+        }
     }
 
     pub fn to_text(&self) -> String {

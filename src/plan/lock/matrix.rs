@@ -18,11 +18,19 @@ use crate::model::{Error, Result, SourceText};
 use crate::recipe::Recipe;
 
 /// The format version of a matrix's lock file.
-pub const FORMAT: u32 = 2;
+const FORMAT: u32 = 2;
 /// The format version of a matrix's lock file in which an entry has implicit sdists.
-pub const FORMAT_WITH_SDISTS: u32 = 4;
+const FORMAT_WITH_SDISTS: u32 = 4;
 /// The format version of a matrix's lock file in which an entry has conda packages.
-pub const FORMAT_WITH_CONDA: u32 = 6;
+const FORMAT_WITH_CONDA: u32 = 6;
+/// The format version of a matrix's lock file in which an entry has patches.
+pub const FORMAT_WITH_PATCHES: u32 = 8;
+pub const FORMATS: [u32; 4] = [
+    FORMAT,
+    FORMAT_WITH_SDISTS,
+    FORMAT_WITH_CONDA,
+    FORMAT_WITH_PATCHES,
+];
 /// The size limit, which allows 1 MiB (about 3,000 packages) for each entry of the largest matrix.
 const MAX_BYTES: u64 = 256 << 20;
 
@@ -76,10 +84,7 @@ impl Lockfile {
             // The first section has the format version. Any other format than a matrix's is read as
             // a single lock.
             if range.start == 0
-                && !matches!(
-                    format::format_of(&section).map_err(relocate_error)?,
-                    FORMAT | FORMAT_WITH_SDISTS | FORMAT_WITH_CONDA
-                )
+                && !FORMATS.contains(&format::format_of(&section).map_err(relocate_error)?)
             {
                 files::check_toml_size(&file.name, &file.text)?;
                 return Ok(Self(BTreeMap::from([(
@@ -137,6 +142,7 @@ impl Lockfile {
         }
         let file = MatrixFile {
             format: match self.0.values().map(|lock| lock.format).max() {
+                Some(format::FORMAT_WITH_PATCHES) => FORMAT_WITH_PATCHES,
                 Some(format::FORMAT_WITH_CONDA) => FORMAT_WITH_CONDA,
                 Some(format::FORMAT_WITH_SDISTS) => FORMAT_WITH_SDISTS,
                 _ => FORMAT,

@@ -4,9 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Lock, LockedBase, LockedConda, LockedStack, Wheel};
+use super::{Deb, Lock, LockedBase, LockedConda, LockedStack, Wheel};
 use crate::model::facts::Framework;
-use crate::model::{Error, ImageRef, Result, SafeName, join_words};
+use crate::model::{DebVersion, Error, ImageRef, Result, SafeName, join_words};
 
 impl Lock {
     /// Returns the display name and version of each main component, from CUDA up to the frameworks.
@@ -78,6 +78,25 @@ impl Lock {
             .map(|(name, version)| (name.to_lowercase(), version))
             .chain(default_cuda)
             .collect()
+    }
+
+    /// Returns the locked debs as the finished image has them: a patch replaces its package.
+    pub fn installed_debs(&self) -> impl Iterator<Item = &Deb> {
+        let debs = self.debs.iter().chain(&self.patches);
+        BTreeMap::from_iter(debs.map(|deb| (&deb.name, deb))).into_values()
+    }
+
+    /// Returns the version of each deb in the finished image, with those of the base image if
+    /// [`Self::knows_base_debs`].
+    pub fn deb_versions(&self) -> BTreeMap<&str, &DebVersion> {
+        let locked = self.installed_debs().map(|deb| (&deb.name, &deb.version));
+        let all = self.base_debs.iter().chain(locked);
+        all.map(|(name, version)| (name.as_str(), version))
+            .collect()
+    }
+
+    pub fn knows_base_debs(&self) -> bool {
+        self.base.is_none() || !self.base_debs.is_empty()
     }
 
     /// Returns the entry of an image that a step copies from.

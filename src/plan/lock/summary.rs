@@ -9,8 +9,9 @@ use super::Lock;
 use super::changes::{LockChange, changes};
 use crate::model::pluralize;
 
-/// The size at which the table is cut short. GitHub allows 65,536 characters in a description.
-const MAX_BYTES: usize = 60_000;
+/// The size at which the table is cut short. GitHub allows 65,536 characters in a description,
+/// which may also list what is held back.
+const MAX_BYTES: usize = 55_000;
 /// The number of rows above which the table is collapsed.
 const MAX_UNCOLLAPSED_ROWS: usize = 20;
 
@@ -109,6 +110,6 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
 }
 
 /// Formats text as inline code, so that the `~` in Debian versions is not read as strikethrough.
-fn inline_code(text: &str) -> String {
+pub fn inline_code(text: &str) -> String {
     format!("`{}`", text.replace(['`', '|', '\n'], "_"))
 }

@@ -107,12 +107,15 @@ impl Lock {
         }
     }
 
-    /// Returns whether two locks are equal apart from their dates, the groups for `run`, and the
-    /// decisions that older locks do not record.
+    /// Returns whether two locks are equal apart from their dates, the groups for `run`, and what
+    /// older locks do not record.
     pub fn has_versions_of(&self, other: &Self) -> bool {
         fn versions_only(lock: &Lock) -> Lock {
             let mut copy = Lock {
                 date: Default::default(),
+                debs_date: None,
+                base_debs: Default::default(),
+                depends: Default::default(),
                 ..lock.without_work()
             };
             copy.stack.archs.clear();

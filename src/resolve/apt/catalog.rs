@@ -24,6 +24,8 @@ const CHECKSUM_BYTES: usize = 65;
 /// The packages of one apt index.
 pub struct Catalog {
     pub origin: Origin,
+    /// Whether the index belongs to the distro's suite of security updates.
+    pub is_security: bool,
     arch: Arch,
     text: String,
     packages: Vec<CatalogLine>,
@@ -116,6 +118,7 @@ impl Catalog {
         let provided = next_section();
         Self {
             origin,
+            is_security: false,
             arch,
             text,
             packages,

@@ -6,15 +6,23 @@
 //! versions of CUDA, cuDNN, Python and the frameworks.
 
 use super::layering::{LayerRequirements, assign_to_layers};
+use super::patches::{PatchRequest, dependency_names};
 use super::pins::{self, VersionPins};
 use super::{AptProblem, DebSources, PackageIndex, solve};
 use crate::check::Stack;
 use crate::formats::deb::{DebPackage, Relation};
 use crate::model::{Cause, DebVersion, Error, Result, closest_match, join_words};
 use crate::plan::layers::{AptLibrary, BASE_LAYER, LayerSpec};
-use crate::plan::lock::Deb;
+use crate::plan::lock::{Deb, DependencyNames};
 use crate::recipe::{AptPackage, Base, InstallMethod, Recipe};
 use crate::resolve::Locker;
+
+/// The debs of one image.
+pub struct LockedDebs {
+    pub debs: Vec<Deb>,
+    pub patches: Vec<Deb>,
+    pub depends: DependencyNames,
+}
 
 impl Locker<'_> {
     /// Chooses every deb that the image needs, and the layer that installs it.
@@ -23,7 +31,7 @@ impl Locker<'_> {
         stack: &Stack,
         specs: &[LayerSpec],
         sources: &DebSources,
-    ) -> Result<Vec<Deb>> {
+    ) -> Result<LockedDebs> {
         let recipe = self.recipe;
         let index = &sources.index;
         let previous_debs = self.previous.iter().flat_map(|lock| &lock.debs);
@@ -59,7 +67,27 @@ impl Locker<'_> {
             let fix = "remove one of the conflicting packages, or loosen its version";
             Error::refused(Cause::PackageConflict, message, fix).with_output(&explanation)
         })?;
-        assign_to_layers(sources, &solution, layers)
+        let debs = assign_to_layers(sources, &solution, layers)?;
+
+        // A package of the base stays updated when what needed the update leaves the recipe.
+        let on_same_base = self.previous.filter(|lock| lock.base == sources.base);
+        let earlier = on_same_base.iter().flat_map(|lock| {
+            let upgrades = (lock.debs.iter()).filter(|deb| {
+                deb.source.is_from_distro() && sources.base_debs.contains_key(&deb.name)
+            });
+            upgrades.chain(&lock.patches).cloned()
+        });
+        let request = PatchRequest {
+            earlier: &Vec::from_iter(earlier),
+            takes_security_updates: self.update || on_same_base.is_none(),
+            newest: &[],
+        };
+        let (patches, solution) = self.lock_patches(sources, &solution, request)?;
+        Ok(LockedDebs {
+            debs,
+            patches,
+            depends: dependency_names(index, &solution),
+        })
     }
 }
 

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use super::Catalog;
 use crate::formats::deb::{DebPackage, Origin, Relation};
+use crate::model::DebVersion;
 
 /// The union of several catalogs.
 #[derive(Default)]
@@ -64,6 +65,25 @@ impl PackageIndex {
         self.versions(name)
             .iter()
             .filter(|package| package.origin.is_from_nvidia())
+    }
+
+    pub fn has_security_suite(&self) -> bool {
+        self.catalogs.iter().any(|catalog| catalog.is_security)
+    }
+
+    /// Returns the newest version of `name` among the distro's security updates.
+    pub fn security_version(&self, name: &str) -> Option<DebVersion> {
+        let catalogs = self.catalogs.iter().filter(|catalog| catalog.is_security);
+        let packages = catalogs.flat_map(|catalog| catalog.versions(name));
+        packages.map(|package| package.version).max()
+    }
+
+    /// Returns the newest version of `name` in the distro's archive or the recipe's `apt-sources`.
+    pub fn newest_version(&self, name: &str) -> Option<&DebVersion> {
+        let packages = self.versions(name).iter();
+        let offered =
+            packages.filter(|it| it.origin.is_from_distro() || it.origin == Origin::Recipe);
+        offered.map(|package| &package.version).max()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

@@ -133,7 +133,11 @@ fn collect_with_dependencies<'a>(
 }
 
 /// Returns a package's entry in the lock, or `None` if it has no file to download.
-fn lock_entry(sources: &DebSources, package: &DebPackage, layer: &str) -> Result<Option<Deb>> {
+pub(super) fn lock_entry(
+    sources: &DebSources,
+    package: &DebPackage,
+    layer: &str,
+) -> Result<Option<Deb>> {
     let Some((path, blob)) = &package.file else {
         return Ok(None);
     };

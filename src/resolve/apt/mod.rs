@@ -10,6 +10,10 @@ mod layering;
 mod mirrors;
 #[cfg(test)]
 mod oracle_tests;
+mod outdated;
+mod patches;
+#[cfg(test)]
+mod patches_tests;
 mod pins;
 mod repository;
 #[cfg(test)]
@@ -23,6 +27,7 @@ pub use catalog::Catalog;
 pub use index::PackageIndex;
 pub use keys::nvidia_key;
 pub use mirrors::{DEBIAN_SOURCE_FILES, Mirrors, snapshot_urls};
+pub use patches::PatchRequest;
 pub use repository::Repositories;
 pub use solver::{AptProblem, AptSolution, solve};
 pub use sources::DebSources;

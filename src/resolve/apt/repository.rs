@@ -42,16 +42,16 @@ impl Repositories<'_> {
             keys.extend(self.distro_keys(&folder, &in_release).await?);
         }
 
-        let update_reads =
-            [updates, security].map(|(origin, suite)| self.read_update_suite(origin, suite, &keys));
-        let (main, updates) = tokio::try_join!(
+        let read_updates = |(origin, suite)| self.read_update_suite(origin, suite, &keys);
+        let (main, updates, mut security) = tokio::try_join!(
             self.read_suite(origin, &folder, &in_release, &keys),
-            try_join_all(update_reads)
+            read_updates(updates),
+            read_updates(security)
         )?;
-        Ok(main
-            .into_iter()
-            .chain(updates.into_iter().flatten())
-            .collect())
+        for catalog in &mut security {
+            catalog.is_security = true;
+        }
+        Ok([main, updates, security].into_iter().flatten().collect())
     }
 
     fn suite_folder(&self, origin: Origin, suite: &str) -> RedactedUrl {

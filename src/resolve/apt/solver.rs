@@ -1,7 +1,7 @@
 //! Chooses a set of debs that is complete and free of conflicts.
 //!
 //! The `resolvo` crate does the search, and this module tells it what Debian's fields mean. A
-//! package of the base image is never removed, and is upgraded only when something needs that. No
+//! package of the base image is never removed, and is upgraded only when the problem needs that. No
 //! NVIDIA driver is ever chosen.
 //!
 //! A relation is a package name with an optional version bound, such as `libc6 (>= 2.34)`. A

@@ -15,7 +15,8 @@ use crate::formats::deb::{self, DebPackage, Origin};
 use crate::host::store::run_blocking;
 use crate::model::version::CudaVersion;
 use crate::model::{
-    Blob, Cause, Error, Finding, Ident, LogError, PLACEHOLDER_CONTROL, Result, join_words,
+    Blob, Cause, DebVersion, Error, Finding, Ident, LogError, PLACEHOLDER_CONTROL, Result,
+    SafeName, join_words,
 };
 use crate::plan::layers::{Component, LayerFiles, LayerSpec};
 use crate::plan::lock::{LockedBase, LockedFile};
@@ -30,6 +31,7 @@ type InstallerContents = BTreeMap<String, Vec<DebPackage>>;
 /// where they come from.
 pub struct DebSources {
     pub base: Option<LockedBase>,
+    pub base_debs: BTreeMap<SafeName, DebVersion>,
     pub index: PackageIndex,
     pub installers: InstallerContents,
     pub installer_files: Vec<LockedFile>,
@@ -77,6 +79,9 @@ impl Locker<'_> {
         )?;
         let mut sources = DebSources {
             base: base.locked,
+            base_debs: (base.installed.iter())
+                .map(|package| (SafeName::sanitize(&package.name), package.version.clone()))
+                .collect(),
             index: PackageIndex::default(),
             installers,
             installer_files,

@@ -13,4 +13,5 @@ mod stack;
 pub use image::{base_configuration, lock_image, obtain_base};
 pub use packages::read_base_packages;
 pub use query::BaseQuery;
+pub use registry::newest_digest;
 pub use stack::{drop_wheels_in_base, inspect_base_stack};

@@ -97,6 +97,29 @@ pub async fn lock_in_registry(
     ))
 }
 
+/// Returns the digest that the tag of `reference` has in its registry now. Nothing is pulled.
+pub async fn newest_digest(context: &Context, reference: &ImageRef) -> Result<String> {
+    let tagged = format!("{}:{}", reference.repository(), reference.tag());
+    let ask_error = |why: String| {
+        Error::external(
+            Cause::Network,
+            format!("cannot ask the registry for the newest {tagged}: {why}"),
+            "check the network and `docker login`",
+        )
+    };
+    if context.http.is_offline() {
+        return Err(ask_error("--offline forbids it".into()));
+    }
+    let (client_config, auth) = registry_access(reference);
+    let name: oci_client::Reference = tagged
+        .parse()
+        .map_err(|error| ask_error(root_cause(&error)))?;
+    oci_client::Client::new(client_config)
+        .fetch_manifest_digest(&name, &auth)
+        .await
+        .map_err(|error| ask_error(root_cause(&error)))
+}
+
 /// Returns the digest of the manifest for Linux on `arch` in a multi-platform index.
 fn manifest_digest_for(arch: Arch, entries: &[ImageIndexEntry]) -> Option<String> {
     let entry = entries.iter().find(|entry| {

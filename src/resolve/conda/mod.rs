@@ -11,6 +11,7 @@ mod explicit;
 mod index;
 mod index_file;
 mod locking;
+mod outdated;
 mod pip;
 mod remote_file;
 mod repodata;

@@ -20,7 +20,7 @@ use crate::model::{
     Cause, Error, Finding, Result, pattern, requirement_with_versions, versions_of,
 };
 use crate::plan::layers::{self, VENV_LAYER, WheelRequirements};
-use crate::plan::lock::Wheel;
+use crate::plan::lock::{DependencyNames, Wheel};
 use crate::recipe::{PipResolution, Recipe};
 use crate::resolve::Locker;
 use crate::resolve::cuda::AttemptError;
@@ -31,6 +31,7 @@ pub struct LockedEnvironment {
     pub wheels: Vec<Wheel>,
     /// The implicit sdists: packages that have no wheel and that the recipe did not ask to compile.
     pub sdists: Vec<FetchedSource>,
+    pub depends: DependencyNames,
 }
 
 /// The requirements that were given to uv, and the releases that it chose.
@@ -77,6 +78,13 @@ impl Locker<'_> {
             _ => (self.resolve_dependencies(&mut resolver, requested, stack)).await?,
         };
 
+        let mut depends = DependencyNames::new();
+        if !requested.without_dependencies {
+            let (inputs, sdists) = resolver.uv_inputs();
+            let uv = self.uv().await?;
+            depends = (uv.dependencies(&requested, platform, inputs, sdists, &releases)).await?;
+        }
+
         releases.retain(|release| !self.existing.inputs.provides(release));
         let sdists = resolver.take_sdists(&requested, &mut releases);
         let wheels = self
@@ -89,7 +97,11 @@ impl Locker<'_> {
             )
             .await?;
         self.check_shared_files(&wheels)?;
-        Ok(LockedEnvironment { wheels, sdists })
+        Ok(LockedEnvironment {
+            wheels,
+            sdists,
+            depends,
+        })
     }
 
     /// Resolves `requested` with all that it needs, whether or not that is declared.

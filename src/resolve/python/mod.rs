@@ -4,11 +4,13 @@
 
 mod backend;
 mod build_tools;
+mod dependencies;
 mod environment;
 mod extensions;
 pub mod git;
 mod inputs;
 mod interpreter;
+mod outdated;
 mod pylock;
 mod release;
 mod resolution;
@@ -20,6 +22,7 @@ mod wheels;
 
 pub use backend::{BackendAnswer, BackendQuery, SdistSandbox};
 pub use inputs::{ExistingPackages, UvInputs};
+pub use outdated::project_lock_name;
 pub use uv::Uv;
 
 use release::{Distribution, PackageRelease};

@@ -16,12 +16,14 @@ use regex::Regex;
 use serde_json::json;
 use tokio::process::Command;
 
+use super::dependencies::parse_annotations;
 use super::uv::{BUILD_BLOCKED, unreadable_output_error};
 use super::{PackageRelease, Uv, UvInputs, pylock};
 use crate::formats::wheel::{Platform, ProvidedPackage};
 use crate::model::facts::TORCH_FAMILY;
-use crate::model::{IoContext, RedactedUrl, Result};
+use crate::model::{Error, IoContext, RedactedUrl, Result};
 use crate::plan::layers::WheelRequirements;
+use crate::plan::lock::DependencyNames;
 
 /// What uv is told about sdists in a resolution that may choose them.
 #[derive(Default)]
@@ -96,9 +98,59 @@ impl Uv<'_> {
         .await
     }
 
-    async fn compile(&self, request: &CompileRequest<'_>) -> Result<CompileOutcome> {
+    /// Repeats the resolution that gave `releases`, to learn which of them needs which.
+    pub async fn dependencies(
+        &self,
+        wheels: &WheelRequirements,
+        platform: &Platform,
+        inputs: &UvInputs,
+        sdists: &KnownSdists,
+        releases: &[PackageRelease],
+    ) -> Result<DependencyNames> {
+        const OUTPUT_FILE: &str = "requirements.txt";
+        let mut inputs = inputs.clone();
+        inputs.prefer((releases.iter()).map(|it| (it.name.clone(), it.version.clone())));
+        let request = CompileRequest {
+            wheels,
+            platform,
+            inputs: &inputs,
+            sdists: Some(sdists),
+        };
         let temporary = tempfile::tempdir().io_context("write to", &std::env::temp_dir())?;
         let folder = temporary.path();
+        self.write_project(&request, folder).await?;
+        let path = folder.join(OUTPUT_FILE);
+        let pins = releases
+            .iter()
+            .map(|it| format!("{}=={}\n", it.name, it.version));
+        fs::write(&path, String::from_iter(pins)).io_context("write", &path)?;
+
+        let command = async || {
+            let mut command = self.compile_command(&request, folder, OUTPUT_FILE).await?;
+            command.args([
+                "--annotate",
+                "--annotation-style=line",
+                "--no-generate-hashes",
+            ]);
+            Ok::<_, Error>(command)
+        };
+        // uv's cache has all that it needs, unless the index or the user forbids caching.
+        let mut offline = command().await?;
+        offline.env("UV_OFFLINE", "1");
+        if !self.output(offline).await?.status.success() {
+            self.run(command().await?).await?;
+        }
+        let text = fs::read_to_string(&path).io_context("read", &path)?;
+        Ok(parse_annotations(&text))
+    }
+
+    /// Writes uv's input files. Returns the indexes in them, and the releases that were resolved in
+    /// advance.
+    async fn write_project(
+        &self,
+        request: &CompileRequest<'_>,
+        folder: &Path,
+    ) -> Result<(Vec<ExplicitIndex>, Vec<PackageRelease>)> {
         let indexes = self.explicit_indexes(request)?;
         let (overrides, overridden) = self.prepare_overrides(request, &indexes).await?;
         write_toml(
@@ -110,12 +162,19 @@ impl Uv<'_> {
                 .write_stub_wheel(folder)
                 .io_context("write to", folder)?;
         }
+        Ok((indexes, overridden))
+    }
+
+    async fn compile(&self, request: &CompileRequest<'_>) -> Result<CompileOutcome> {
+        let temporary = tempfile::tempdir().io_context("write to", &std::env::temp_dir())?;
+        let folder = temporary.path();
+        let (indexes, overridden) = self.write_project(request, folder).await?;
         // uv prefers the versions that its output file already has.
         let pylock_path = folder.join("pylock.toml");
         write_toml(&pylock_path, &preferences_pylock(request.inputs))?;
 
         let output = self
-            .output(self.compile_command(request, folder).await?)
+            .output(self.compile_command(request, folder, "pylock.toml").await?)
             .await?;
         if !output.status.success() {
             return parse_blocked_build(&String::from_utf8_lossy(&output.stderr))
@@ -151,6 +210,7 @@ impl Uv<'_> {
         &self,
         request: &CompileRequest<'_>,
         folder: &Path,
+        output_file: &str,
     ) -> Result<Command> {
         let CompileRequest {
             wheels,
@@ -165,7 +225,7 @@ impl Uv<'_> {
             "pyproject.toml",
             "--quiet",
             "--output-file",
-            "pylock.toml",
+            output_file,
         ]);
         command.args(["--python-version", &platform.python.to_string()]);
         command.args(["--python-platform", &platform.uv_platform_name()]);

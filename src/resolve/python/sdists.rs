@@ -108,6 +108,11 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
         is_new
     }
 
+    /// Returns what the last resolution told uv, so that it can be repeated.
+    pub fn uv_inputs(&self) -> (&UvInputs, &KnownSdists) {
+        (&self.inputs, &self.known)
+    }
+
     fn is_sdist(&self, release: &PackageRelease) -> bool {
         !self.inputs.provides(release)
             && release

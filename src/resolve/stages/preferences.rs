@@ -33,8 +33,12 @@ pub fn preferred_versions(
         // `stack` has the chosen versions of CUDA, cuDNN and Python.
         preferred.stack = old_stage_lock.stack.clone();
         preferred.debs = old_stage_lock.debs.clone();
+        preferred.patches = old_stage_lock.patches.clone();
     }
     add_missing(&mut preferred.debs, &old_stage_lock.debs, |deb| {
+        deb.name.clone()
+    });
+    add_missing(&mut preferred.patches, &old_stage_lock.patches, |deb| {
         deb.name.clone()
     });
     if let Some(old) = &old_stage_lock.conda {

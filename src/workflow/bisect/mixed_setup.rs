@@ -261,6 +261,7 @@ impl<'a> MixedSetup<'a> {
         );
         if self.pair.has_same_platform() {
             lock.debs = self.mix_items_with_fallback(|side| &side.lock.debs, BisectKey::for_deb);
+            lock.patches = self.mix_items(|side| &side.lock.patches, BisectKey::for_deb);
         }
         lock
     }
@@ -290,6 +291,9 @@ impl<'a> MixedSetup<'a> {
             lock.debs.retain(|deb| !is_from_distro(deb));
             lock.debs.extend(mixed.into_iter().filter(is_from_distro));
             lock.debs.sort_by(|a, b| a.name.cmp(&b.name));
+            lock.patches = self.mix_items(|side| &side.lock.patches, BisectKey::for_deb);
+            lock.patches.sort_by(|a, b| a.name.cmp(&b.name));
+            lock.format = lock.required_format();
             return;
         }
 

@@ -337,7 +337,7 @@ impl BisectSide {
                 key => values.push((key, version)),
             }
         }
-        for deb in &lock.debs {
+        for deb in lock.installed_debs() {
             if let key @ BisectKey::Apt(_) = BisectKey::for_deb(deb) {
                 values.push((key, deb.version.to_string()));
             }

@@ -96,7 +96,7 @@ impl SetupDescription {
                 );
             }
         }
-        for deb in &lock.debs {
+        for deb in lock.installed_debs() {
             description.set(
                 DiffProperty::Deb(deb.name.to_string()),
                 DiffValue::text(&deb.version),
