@@ -136,10 +136,8 @@ pub async fn outdated(
         trial_recipe.base = Base::Bootstrap;
         trial_recipe.stages.clear();
     }
-    let context = Context {
-        terminal: terminal.for_subtask(),
-        ..resolver.context.clone()
-    };
+    let mut context = resolver.context.clone();
+    context.terminal = context.terminal.for_subtask();
     let updated = if is_of_image && recipe.uses_components_of_base() {
         let message = "what an update would choose depends on the software in the base image";
         terminal.emit(Finding::note(Cause::NotTested, message).with_fix("name the recipe instead"));

@@ -7,7 +7,6 @@ use super::apt::PatchRequest;
 use super::base::lock_image;
 use super::python::ExistingPackages;
 use super::{Locker, Resolver, check_up_to_date, lock};
-use crate::host::Context;
 use crate::model::{Error, LogError, Result, closest_match, requirement_with_versions};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{CondaPackage, Lock, Wheel, error_in_stage};
@@ -235,10 +234,8 @@ async fn upgrade_packages(
 
     // A solver may keep an old version because it prefers the locked versions of its neighbours. So
     // one trial finds the newest version that fits at all, and a second makes room for it.
-    let context = Context {
-        terminal: resolver.context.terminal.for_subtask(),
-        ..resolver.context.clone()
-    };
+    let mut context = resolver.context.clone();
+    context.terminal = context.terminal.for_subtask();
     let quiet = Resolver {
         context: &context,
         ..resolver
