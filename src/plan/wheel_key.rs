@@ -49,7 +49,9 @@ pub fn wheel_key(extension: &PlannedExtension, compiler: &LockedRecipe) -> Cache
         (&stack.cudnn, &stack.nccl, &stack.tensorrt),
         recipe.cuda.keep_static,
     );
-    let debs = BTreeSet::from_iter(lock.debs.iter().filter_map(|deb| deb_input(deb, recipe)));
+    let patches = lock.patches.iter().filter(|deb| is_named(deb, recipe));
+    let debs = lock.debs.iter().chain(patches);
+    let debs = BTreeSet::from_iter(debs.filter_map(|deb| deb_input(deb, recipe)));
     let inputs = (REVISION, source, system, debs, files_read(locked, lock));
     CacheKey::new("compiled wheel", inputs)
 }
@@ -86,6 +88,13 @@ fn files_read(extension: &LockedExtension, lock: &Lock) -> BTreeSet<String> {
         .collect()
 }
 
+/// Returns whether the recipe names a deb as a library to build with. Such a library may be linked
+/// statically, so its security updates must reach the wheel.
+fn is_named(deb: &Deb, recipe: &Recipe) -> bool {
+    let name = deb.name.as_str();
+    name.ends_with("-dev") && recipe.apt.iter().any(|package| package.name == name)
+}
+
 /// Returns what the key holds of a deb, if that has headers, a compiler or a build tool.
 fn deb_input(deb: &Deb, recipe: &Recipe) -> Option<String> {
     let name = deb.name.as_str();
@@ -104,9 +113,7 @@ fn deb_input(deb: &Deb, recipe: &Recipe) -> Option<String> {
         deb.source,
         Origin::Ubuntu | Origin::Debian | Origin::DebianSecurity
     );
-    // A library that the recipe names may be linked statically, so its fixes must reach the wheel.
-    let is_named = has_headers && recipe.apt.iter().any(|package| package.name == name);
-    if is_named || !is_from_distro {
+    if is_named(deb, recipe) || !is_from_distro {
         return Some(format!("{name} {}", deb.blob.sha256));
     }
     // The distro's own revision, such as `-9+deb12u3`, keeps the interface of a package.
@@ -164,6 +171,10 @@ deb=[{}]\nwheel=[{}]\nextension=[{{name='ops', version='1', file='a.zip', agains
     #[test]
     fn the_key_changes_with_what_a_compiler_reads_and_with_nothing_else() {
         let original = key_after("", "");
+        let patch = |name| {
+            let fields = "version='9-1', layer='security', source='debian', path='a', #patch";
+            format!("asked={{}}\npatch=[{{name='{name}', {fields}}}]")
+        };
         for (old, new, must_change) in [
             ("#source", "#other", true),
             ("MODE: one", "MODE: two", true),
@@ -179,6 +190,8 @@ deb=[{}]\nwheel=[{}]\nextension=[{{name='ops', version='1', file='a.zip', agains
             ("12.2.0-14", "12.3.0-1", true),
             ("name='openssl'", "name='libssl-dev'", true),
             ("name='openssl'", "name='cmake'", true),
+            ("asked={}", &patch("libz-dev"), true),
+            ("asked={}", &patch("libc6-dev"), false),
             ("name: a", "name: b", false),
             ("2025", "2026", false),
             ("-j4", "-j64", false),
