@@ -167,6 +167,11 @@ fn a_fitting_wheel_from_a_page_is_pinned_and_installed_without_a_compiler() {
     project.run("lock").exits(0);
     assert_eq!(locked_file(&project), format!("fast_attn-{FITTING}"));
 
+    let outdated = project.run("outdated").exits(0);
+    outdated
+        .says("2.4")
+        .says(&format!("the wheels at {page} that fit"));
+
     let assert_is_installed = |suffix| {
         assert_eq!(
             project.run_in_image(suffix, "python -c 'import fast_attn'"),

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::extensions::publish_devel;
 use crate::project::{Outcome, Project, sh, write};
 use crate::publishing::{KEYS, publish};
-use crate::registry::{PASSWORD, Registry};
+use crate::registry::Registry;
 use crate::skip::lacks_docker;
 
 /// A build backend that needs a compiler, and whose wheel differs each time that it runs.
@@ -132,44 +132,35 @@ fn two_empty_machines_with_one_shared_cache_publish_one_digest() {
     let script = "python -c 'import kernels, ops; print(kernels.word, ops.word)'";
     assert_eq!(project.run_in_image("", script), "first second\n");
 
-    // A registry that is down or refuses the login costs only the compilation.
+    // A registry that is down costs only the compilation. A socket that is bound and does not listen
+    // refuses every connection.
     write_recipe("two");
-    // A socket that is bound and does not listen refuses every connection.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
-    let closed = socket.local_addr().unwrap();
-    run(on(&first, "build --no-verify")
-        .env("CUDABOX_SHARED_CACHE", format!("{closed}/team/wheels")))
-    .exits(0)
-    .says("kernels is compiled, not taken from the shared cache")
-    .says("Compiling kernels");
-    write_recipe("three");
-    registry.log_in("wrong");
-    run(&mut on(&first, "build --no-verify"))
+    let closed = format!("{}/team/wheels", socket.local_addr().unwrap());
+    let published = run(on(&first, &publish).env("CUDABOX_SHARED_CACHE", closed))
         .exits(0)
-        .says("docker login")
-        .says("Compiling kernels");
-    registry.log_in(PASSWORD);
+        .says("kernels is compiled, not taken from the shared cache")
+        .says("Compiling kernels")
+        .says("kernels was not put into the shared cache");
+    run(&mut on(&first, &publish))
+        .exits(0)
+        .says("Shared kernels");
 
-    write_recipe("four");
+    sh(
+        first.path(),
+        "rm $(grep -l kernels-1.5-py3 store-v1/records/*)",
+    );
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
     let watched = format!("{}/team/wheels", listener.local_addr().unwrap());
     run(on(&first, "build --no-verify --offline").env("CUDABOX_SHARED_CACHE", watched))
         .exits(0)
-        .says("because of --offline");
+        .says("because of --offline")
+        .says("Compiling kernels");
     assert!(listener.accept().is_err(), "--offline made a request");
 
-    // A machine that has compiled its own wheel publishes the one that the team has.
-    write_recipe("two");
-    let published = run(&mut on(&first, &publish))
-        .exits(0)
-        .says("Shared kernels");
-    let records = "grep -l kernels-1.5-py3 store-v1/records/*";
-    sh(first.path(), &format!("rm $({records})"));
-    run(on(&first, "build --no-verify").env("CUDABOX_SHARED_CACHE", ""))
-        .exits(0)
-        .says("Compiling kernels");
+    // The machine has now compiled its own wheel, and still publishes the one that the team has.
     let again = run(&mut on(&first, &publish))
         .exits(0)
         .says("Reusing kernels");

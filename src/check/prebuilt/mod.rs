@@ -202,7 +202,9 @@ impl PrebuiltWheel {
         }
         let series = Framework::Torch.builds().iter();
         let series = series.filter(|build| versions.contains(&build.version));
-        let is_pinned = BTreeSet::from_iter(series.map(|build| build.series())).len() <= 1;
+        let has_upper_bound = !versions.contains(&Version::new([u64::from(u32::MAX)]));
+        let is_pinned =
+            has_upper_bound && BTreeSet::from_iter(series.map(|build| build.series())).len() <= 1;
         (!self.names_torch() && !is_pinned)
             .then(|| format!("{file} needs torch, and does not say which one it was built for"))
     }

@@ -5,6 +5,8 @@
 //! without a Dockerfile. An extension is a Python package that is built from source, such as a
 //! PyTorch CUDA extension. A blob is the size and SHA-256 hash of a file, not its content.
 
+use pep440_rs::Version;
+
 use super::install::{
     InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install,
     recipe_file_location,
@@ -17,6 +19,7 @@ use crate::formats::deb::Origin;
 use crate::model::shell::shell;
 use crate::model::upstream::NVIDIA_REPOSITORIES;
 use crate::plan::layers::Asset;
+use crate::plan::lock::Wheel;
 use crate::plan::{ImagePlan, Layer, StageOutputs};
 use crate::recipe::FileLocation;
 
@@ -119,11 +122,10 @@ pub fn layer_script(layer: &Layer) -> (Vec<String>, Vec<ContextInput>) {
         });
     }
     if !layer.wheels.is_empty() {
-        // The wheels are installed by name, because `pip freeze` would otherwise print their paths.
         let names: String = layer
             .wheels
             .iter()
-            .map(|wheel| format!("\n{}=={}", wheel.name, wheel.version))
+            .map(|wheel| format!("\n{}", pip_argument(wheel)))
             .collect();
         install.wheels.push(format!(
             "{} --no-deps --no-index --find-links {MOUNT_DIR}/wheels{names}",
@@ -138,6 +140,17 @@ pub fn layer_script(layer: &Layer) -> (Vec<String>, Vec<ContextInput>) {
         commands.extend(cleanup_commands());
     }
     (commands, inputs)
+}
+
+/// Names a wheel for pip. That is by its version, because `pip freeze` would otherwise print its path.
+fn pip_argument(wheel: &Wheel) -> String {
+    let in_file_name = wheel.file.as_str().split('-').nth(1);
+    let in_file_name = in_file_name.and_then(|text| text.parse::<Version>().ok());
+    // pip skips a file whose name has a local version that its metadata lacks, as flash-attn's has.
+    if in_file_name.is_some_and(|version| version.is_local() && !wheel.version.is_local()) {
+        return format!("{MOUNT_DIR}/wheels/{}", wheel.file);
+    }
+    format!("{}=={}", wheel.name, wheel.version)
 }
 
 /// Adds a layer's files to the build context and returns the `RUN` that mounts and installs them.

@@ -50,6 +50,10 @@ impl Locker<'_> {
             .filter(|spec| spec.name == VENV_LAYER)
             .filter_map(|spec| spec.wheels);
         let request = request.next().unwrap_or_default();
+        let wheels_address = |name: &PackageName| {
+            let extension = recipe.extensions.iter().find(|it| it.name == *name)?;
+            extension.wheels.as_ref()
+        };
         for Wheel { name, version, .. } in &locked {
             let allowed = after_update.iter().find(|wheel| wheel.name == *name);
             let allowed = allowed.map(|wheel| &wheel.version);
@@ -62,6 +66,9 @@ impl Locker<'_> {
             let mut reasons = Vec::from_iter(newest.and_then(|it| pin(recipe, lock, name, it)));
             reasons.extend(trial.reported_reasons(name.as_ref()));
             report.packages.push(package.held_by(reasons, || {
+                if let Some(address) = wheels_address(name) {
+                    return format!("the wheels at {address} that fit the image");
+                }
                 let added = request.requirements.iter().chain(&request.constraints);
                 match newest.and_then(|newest| find_limit(added, name, newest)) {
                     Some(_) => "what suits CUDA, the targets and the frameworks".into(),
@@ -76,6 +83,9 @@ impl Locker<'_> {
         );
 
         let unlisted = locked.iter().filter(|it| !newest.contains_key(&it.name));
+        // A prebuilt wheel has been compared with the others at its own address.
+        let unlisted =
+            unlisted.filter(|it| updated.is_none() || wheels_address(&it.name).is_none());
         let unlisted = Vec::from_iter(unlisted.map(|wheel| &wheel.name));
         if !unlisted.is_empty() {
             report.may_miss_others = true;
