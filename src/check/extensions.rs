@@ -55,6 +55,8 @@ pub fn check_compiling(recipe: &Recipe, stack: &Stack, extensions: &[&Extension]
                 }
                 .with_fix(format!("set `cuda: {}`", build.cuda.major()))
             }
+            // Locking adds a compiler stage for it, and reports if that stage has no nvcc.
+            _ if extension.wheels.is_some() => continue,
             _ if !extension.is_built_in_separate_stage && !recipe.cuda.profile.has_nvcc() => {
                 let fix = "add a stage `extensions` with the same Python, frameworks \
                            and targets, and with nvcc";

@@ -8,10 +8,12 @@
 
 use std::collections::HashMap;
 
+use pep508_rs::PackageName;
+
 use super::LocalFiles;
 use super::lock::{Lock, LockedExtension};
 use crate::check::Stack;
-use crate::model::{Ident, Result};
+use crate::model::{Cause, Error, Ident, Result};
 use crate::recipe::{self, EnvSegment, EnvValue, Recipe};
 
 /// A package to compile, with everything that its build needs to know.
@@ -81,7 +83,12 @@ pub fn plan_extensions(
     };
 
     let mut extensions = Vec::new();
-    for sdist in lock.into_iter().flat_map(Lock::implicit_sdists) {
+    let sdists = lock.into_iter().flat_map(Lock::implicit_sdists);
+    // An item with `wheels` of which none fits is locked as such an sdist, but has its own options.
+    let has_wheels = |name: &PackageName| {
+        (recipe.extensions.iter()).any(|it| it.name == *name && it.wheels.is_some())
+    };
+    for sdist in sdists.filter(|sdist| !has_wheels(&sdist.name)) {
         let version = sdist
             .version
             .as_ref()
@@ -93,9 +100,29 @@ pub fn plan_extensions(
         })?);
     }
     for spec in &recipe.extensions {
-        extensions.push(plan_extension(spec)?);
+        let mut planned = plan_extension(spec)?;
+        if spec.wheels.is_some() {
+            match &planned.locked {
+                Some(locked) => planned.spec.is_built_in_separate_stage = locked.in_stage,
+                None => require_nvcc(recipe, spec)?,
+            }
+        }
+        extensions.push(planned);
     }
     Ok(extensions)
+}
+
+/// Fails unless something has nvcc to compile an item with `wheels` when there is no lock.
+fn require_nvcc(recipe: &Recipe, spec: &recipe::Extension) -> Result<()> {
+    if recipe.cuda.profile.has_nvcc() || spec.is_built_in_separate_stage {
+        return Ok(());
+    }
+    let message = format!(
+        "only a lock chooses a prebuilt wheel of {}, and the image has no nvcc to compile it",
+        spec.name
+    );
+    let fix = "render with a lock, or add `stages: {extensions: {}}` to the recipe";
+    Err(Error::refused(Cause::NotLocked, message, fix).with_span(spec.span.clone()))
 }
 
 /// Returns the variables that tell a build which GPUs to compile for. The recipe's `env` overrides

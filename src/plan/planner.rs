@@ -146,15 +146,11 @@ pub fn plan_stages(
         ))
     };
 
-    let is_prebuilt = |name| {
-        let locks = lock.into_iter().flat_map(Lock::with_stages);
-        let mut entries = locks.filter_map(|lock| lock.source_package(name));
-        lock.is_some() && entries.all(|entry| entry.url.is_some())
-    };
+    // With a lock, an item with `wheels` is either prebuilt or among the lock's sdists.
     let mut extensions = recipe
         .self_and_stages()
         .flat_map(|recipe| &recipe.extensions)
-        .filter(|extension| !is_prebuilt(&extension.name));
+        .filter(|extension| lock.is_none() || extension.wheels.is_none());
     // These source distributions are built only because their index has no wheel.
     let mut sdists = lock
         .into_iter()

@@ -206,6 +206,8 @@ impl Recipe {
     pub fn toolchain(&self) -> Toolchain {
         self.extensions
             .iter()
+            // Only locking shows whether an item with `wheels` has to be compiled.
+            .filter(|extension| extension.wheels.is_none())
             .map(Extension::toolchain)
             .max()
             .unwrap_or_default()

@@ -12,13 +12,13 @@ use tokio::runtime::Runtime;
 use crate::extensions::publish_devel;
 use crate::project::{DEBIAN, Outcome, Project, sh, write};
 use crate::python::publish;
-use crate::shared_cache::empty_cache;
+use crate::shared_cache::{empty_cache, write_source_package};
 use crate::skip::lacks_docker;
 
 const FITTING: &str = "2.0+cu12torch2.9cxx11abiTRUE";
 const LOCK: &str = "cudabox.yaml.lock";
 
-/// Creates a project whose index has torch 2.8 and 2.9, and the sdist of `fast-attn` 3.0.
+/// Creates a project whose index has torch 2.8 and 2.9, and the sdist of `fast-attn` 1.5.
 fn project() -> Project {
     let project = Project::with_stand_ins("");
     let server = &project.server;
@@ -33,19 +33,19 @@ fn project() -> Project {
     ] {
         publish(server, "simple", name, "1.0", &[]);
     }
-    publish(server, "simple", "user", "1.0", &["fast-attn>=2"]);
+    publish(server, "simple", "user", "1.0", &["fast-attn>=1.5"]);
     for version in ["2.8.0", "2.9.1"] {
         publish(server, "simple", "torch", version, &[]);
     }
-    let sdist = server.root().join("simple/fast-attn/fast_attn-3.0");
-    write(&sdist.join("setup.py"), "");
+    let sdist = server.root().join("simple/fast-attn/fast_attn-1.5");
+    write_source_package(&sdist, "fast_attn");
     write(
         &sdist.join("PKG-INFO"),
-        "Metadata-Version: 2.4\nName: fast-attn\nVersion: 3.0\n",
+        "Metadata-Version: 2.4\nName: fast-attn\nVersion: 1.5\n",
     );
     sh(
         &sdist,
-        "cd .. && tar -czf fast_attn-3.0.tar.gz * && echo '<a href=fast_attn-3.0.tar.gz>fast_attn-3.0.tar.gz</a>' > index.html",
+        "cd .. && tar -czf fast_attn-1.5.tar.gz * && echo '<a href=fast_attn-1.5.tar.gz>fast_attn-1.5.tar.gz</a>' > index.html",
     );
     project
 }
@@ -144,12 +144,25 @@ fn a_fitting_wheel_from_a_page_is_pinned_and_installed_without_a_compiler() {
         .exits(0)
         .says("fast-attn is compiled, because no wheel at")
         .says("are for torch 2.7 and 2.9, and the image has torch 2.8.0");
-    assert_eq!(locked_file(&project), "fast_attn-3.0.tar.gz");
+    assert_eq!(locked_file(&project), "fast_attn-1.5.tar.gz");
     assert_eq!(
         server.offsets("/links/fast-attn/").len(),
         1,
         "the stage does not ask again"
     );
+    project.run("build --no-verify").exits(0);
+    let script = "python -c 'import fast_attn; print(fast_attn.word)'";
+    assert_eq!(project.run_in_image("", script), "first\n");
+    project.run("render --out out").exits(0);
+    assert!(
+        project
+            .read("out/Dockerfile")
+            .contains("COPY --from=extensions")
+    );
+    project
+        .run("render --no-lock --out open")
+        .exits(1)
+        .says("only a lock chooses");
 
     write_recipe(&project, &base, "frameworks: {torch: 2.9}", &page);
     project
@@ -182,16 +195,12 @@ fn a_fitting_wheel_from_a_page_is_pinned_and_installed_without_a_compiler() {
         let built = project
             .run(&format!("build --no-verify --locked --builder {builder}"))
             .exits(0);
-        assert!(
-            !built.text.contains("Compiling") && server.offsets("cuda-nvcc").is_empty(),
-            "{}",
-            built.text
-        );
+        assert!(!built.text.contains("Compiling"), "{}", built.text);
         assert_is_installed("");
     }
     project.docker_build("-rendered", "");
     assert_is_installed("-rendered");
-    assert!(!project.read("out/Dockerfile").contains("AS extensions"));
+    assert!(!project.read(LOCK).contains("cuda-nvcc"));
 
     project
         .run("export bundle --no-verify --out bundle")

@@ -27,7 +27,7 @@ def build_wheel(folder, *_, **__):
     return "NAME-1.5-py3-none-any.whl"
 "#;
 
-fn write_source_package(folder: &Path, name: &str) {
+pub fn write_source_package(folder: &Path, name: &str) {
     write(&folder.join("backend.py"), &BACKEND.replace("NAME", name));
     write(&folder.join(format!("{name}.py")), "word = 'first'\n");
     let build = "requires = []\nbuild-backend = 'backend'\nbackend-path = ['.']";

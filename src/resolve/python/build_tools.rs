@@ -85,8 +85,8 @@ impl Locker<'_> {
             metadata,
         } = source;
         let declared_tools = declared_build_tools(extension, metadata)?;
-        // `needs`, the toolchain that builds the source, is set only for an implicit sdist.
-        let is_implicit = locked.needs.is_some();
+        // `needs`, the toolchain that builds the source, is set for an sdist that lacks a wheel.
+        let is_implicit = locked.needs.is_some() && extension.wheels.is_none();
         if is_implicit {
             // The recipe does not say how to build this sdist. If it links against a framework, it
             // must be built without isolation, so that it uses the image's copy of that framework.

@@ -202,7 +202,10 @@ impl Locker<'_> {
         terminal.emit(warning.with_span(extension.span.clone()));
         let findings = check::check_compiling(self.recipe, stack, &[extension]);
         terminal.emit_or_fail(&findings, Severity::Note)?;
-        self.fetch_extension(extension, &target.platform).await
+        let mut source = self.fetch_extension(extension, &target.platform).await?;
+        // As for any package that turns out to lack a wheel, the lock then adds a compiler stage.
+        source.locked.needs = Some(extension.toolchain());
+        Ok(source)
     }
 
     /// Keeps the locked wheel if it still fits, and otherwise looks at `address`.
