@@ -5,6 +5,7 @@
 //! its content.
 
 use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::future::RemoteHandle;
 use futures::{FutureExt, Stream, StreamExt};
@@ -21,10 +22,21 @@ use crate::model::{Blob, Cause, ImageRef, LogError, Result, Sha256};
 /// Sends images to Docker, leaving out the layers that Docker already has.
 pub(super) struct ImageLoader<'a> {
     context: &'a Context,
-    /// The layers of each image that Docker is known to have.
-    known_layer_lists: Vec<Vec<Sha256>>,
+    /// The layers of each image that Docker is known to have. Clones share the list.
+    known_layer_lists: Arc<Mutex<Vec<Vec<Sha256>>>>,
     /// A load that has already started sending layers. The next call of [`Self::load`] finishes it.
     pub pending_load: Option<PendingLoad>,
+}
+
+/// A clone can load another image at the same time. It does not take over the pending load.
+impl Clone for ImageLoader<'_> {
+    fn clone(&self) -> Self {
+        Self {
+            context: self.context,
+            known_layer_lists: Arc::clone(&self.known_layer_lists),
+            pending_load: None,
+        }
+    }
 }
 
 impl<'a> ImageLoader<'a> {
@@ -55,9 +67,24 @@ impl<'a> ImageLoader<'a> {
         let known_layer_lists = images.iter().chain(usable_base).map(diff_ids).collect();
         Ok(Self {
             context,
-            known_layer_lists,
+            known_layer_lists: Arc::new(Mutex::new(known_layer_lists)),
             pending_load: None,
         })
+    }
+
+    fn known_layer_lists(&self) -> MutexGuard<'_, Vec<Vec<Sha256>>> {
+        let lists = self.known_layer_lists.lock();
+        lists.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns how many of the lowest of `layers` Docker is known to have, and is not sent again.
+    pub fn shared_layer_count(&self, layers: &[Sha256]) -> usize {
+        let shared_with = |known: &Vec<Sha256>| {
+            let pairs = known.iter().zip(layers);
+            pairs.take_while(|(left, right)| left == right).count()
+        };
+        let lists = self.known_layer_lists();
+        lists.iter().map(shared_with).max().unwrap_or_default()
     }
 
     /// Loads the image with this configuration and these layers under `tag`.
@@ -67,19 +94,7 @@ impl<'a> ImageLoader<'a> {
         layers: &[Sha256],
         tag: &ImageRef,
     ) -> Result<DockerImage> {
-        let shared_layer_count = |known: &Vec<Sha256>| {
-            known
-                .iter()
-                .zip(layers)
-                .take_while(|(left, right)| left == right)
-                .count()
-        };
-        let skipped = self
-            .known_layer_lists
-            .iter()
-            .map(shared_layer_count)
-            .max()
-            .unwrap_or_default();
+        let skipped = self.shared_layer_count(layers);
         let store = &self.context.store;
 
         let mut result = self.send(config, layers, skipped, tag).await;
@@ -106,7 +121,7 @@ impl<'a> ImageLoader<'a> {
         }
 
         let image = result?;
-        self.known_layer_lists.push(layers.to_vec());
+        self.known_layer_lists().push(layers.to_vec());
         self.context.record_image(&image.id, tag).await?;
         store.put_record(config_key(&image.id), &String::from_utf8_lossy(config))?;
         Ok(image)
@@ -125,6 +140,7 @@ impl<'a> ImageLoader<'a> {
             layers: layers.to_vec(),
             skipped,
             tag: tag.clone(),
+            is_for_podman: self.context.engine().await?.is_podman().await?,
         };
         // An early load may fail because a proxy closed its idle connection, so it is retried.
         let is_loaded = match self.pending_load.take() {
@@ -231,6 +247,14 @@ fn write_archive(
                 for layer in &archive.layers[archive.skipped..] {
                     send_if_new(tar, layer)?;
                 }
+                if archive.is_for_podman {
+                    // Podman wants a file for every layer, but reads none that it already has.
+                    for layer in &archive.layers[..archive.skipped] {
+                        if sent.insert(*layer) {
+                            inputs::append_text(tar, &blob_path(layer), "", false)?;
+                        }
+                    }
+                }
                 return archive.write_metadata(tar, store);
             }
         }
@@ -251,6 +275,9 @@ struct ImageArchive {
     /// The number of lowest layers that Docker already has.
     skipped: usize,
     tag: ImageRef,
+    /// Podman gets only Docker's layout. It would prefer the other, and then ignore the image's
+    /// health check.
+    is_for_podman: bool,
 }
 
 impl ImageArchive {
@@ -274,7 +301,9 @@ impl ImageArchive {
             .layers
             .iter()
             .map(|id| Some(oci_descriptor("layer.v1.tar", store.find(*id)?)));
-        if let Some(layers) = layers.collect::<Option<Vec<_>>>() {
+        if !self.is_for_podman
+            && let Some(layers) = layers.collect::<Option<Vec<_>>>()
+        {
             let manifest = json!({
                 "schemaVersion": 2,
                 "mediaType": format!("{OCI_MEDIA_TYPE}.manifest.v1+json"),
