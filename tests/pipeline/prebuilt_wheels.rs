@@ -180,6 +180,9 @@ fn a_fitting_wheel_from_a_page_is_pinned_and_installed_without_a_compiler() {
     project.run("lock").exits(0);
     assert_eq!(locked_file(&project), format!("fast_attn-{FITTING}"));
 
+    let newer_sdist = "cp fast_attn-1.5.tar.gz fast_attn-3.0.tar.gz
+        echo '<a href=fast_attn-3.0.tar.gz>fast_attn-3.0.tar.gz</a>' >> index.html";
+    sh(&server.root().join("simple/fast-attn"), newer_sdist);
     let outdated = project.run("outdated").exits(0);
     outdated
         .says("2.4")
