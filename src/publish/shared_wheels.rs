@@ -36,7 +36,7 @@ pub struct SharedWheels {
     will_push: bool,
     /// The connection, which is opened on first use. A failure is kept too, so that an unreachable
     /// registry is waited for only once.
-    registry: OnceCell<Result<RegistryClient, Finding>>,
+    registry: OnceCell<Result<RegistryClient, Box<Finding>>>,
 }
 
 impl SharedWheels {
@@ -63,7 +63,7 @@ impl SharedWheels {
                 self.plain_http,
                 self.will_push,
             );
-            self.in_time(open).await.map_err(|error| *error.finding)
+            self.in_time(open).await.map_err(|error| error.finding)
         };
         let registry = self.registry.get_or_init(open).await;
         registry.as_ref().map_err(|finding| {
