@@ -21,6 +21,7 @@ mod local;
 mod ownership;
 mod script_run;
 mod secrets;
+mod shared_cache;
 mod stages;
 
 use std::fmt::Display;
@@ -34,6 +35,7 @@ pub use fetch::missing_downloads;
 pub use local::{UnmountedFiles, unmounted_files};
 pub use ownership::{LAST_LAYER_TITLE, is_built_by_cudabox, is_protected_tag};
 pub use secrets::{SecretSources, check_secrets_not_copied, parse_secret};
+pub use shared_cache::{SharedCache, SharedEntry, prefer_shared_wheels, share_wheels};
 
 use crate::host::Context;
 use crate::host::docker::{DockerImage, NetworkAccess, helper_tag};
@@ -90,6 +92,7 @@ pub async fn build(
     plan: &BuildPlan,
     tag: &ImageRef,
     options: &BuildOptions,
+    shared_cache: Option<&dyn SharedCache>,
 ) -> Result<BuiltImage> {
     let image_plans = || plan.images().map(|image| &image.plan);
     for note in image_plans().flat_map(ImagePlan::notes) {
@@ -101,6 +104,7 @@ pub async fn build(
         plan,
         tag,
         options,
+        shared_cache,
         helper_costs: Default::default(),
     };
     context
@@ -129,6 +133,11 @@ pub fn unfinished_tag(image: &ImageRef) -> ImageRef {
         "cudabox-packages",
         image.as_str().trim_end_matches(":latest"),
     )
+}
+
+/// Returns the tag under which the layers of `image` are loaded while its scripts run.
+pub fn preloaded_tag(image: &ImageRef) -> ImageRef {
+    unfinished_tag(&ImageRef::new_unchecked(format!("{image}-preloaded")))
 }
 
 /// Everything that a builder needs to build one image.
@@ -186,11 +195,16 @@ impl BuildRequest<'_> {
         // The layer builder's unfinished images have their tag in this label, in place of a key.
         let label = format!("{KEY_LABEL}={unfinished}");
         // Containers are removed before images, because a container keeps its image in use.
-        let (unfinished_image, (), ()) = tokio::join!(
+        let preloaded = preloaded_tag(self.tag);
+        let (unfinished_image, preloaded_image, (), ()) = tokio::join!(
             engine.inspect_image(&unfinished),
+            engine.inspect_image(&preloaded),
             engine.remove_orphans_with_label(&label),
             engine.remove_orphans()
         );
+        if preloaded_image?.is_some() {
+            engine.untag(&preloaded).await;
+        }
         if let Some(unfinished_image) = unfinished_image? {
             // The Dockerfile builder keeps its image of the packages under this tag, for the next
             // build.

@@ -146,9 +146,11 @@ pub fn plan_stages(
         ))
     };
 
+    // With a lock, an item with `wheels` is either prebuilt or among the lock's sdists.
     let mut extensions = recipe
         .self_and_stages()
-        .flat_map(|recipe| &recipe.extensions);
+        .flat_map(|recipe| &recipe.extensions)
+        .filter(|extension| lock.is_none() || extension.wheels.is_none());
     // These source distributions are built only because their index has no wheel.
     let mut sdists = lock
         .into_iter()

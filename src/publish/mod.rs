@@ -23,7 +23,7 @@ mod registry;
 mod registry_error;
 pub mod sbom;
 pub mod shared_tag;
-pub mod shared_wheels;
+mod shared_wheels;
 mod tags;
 
 use serde::Serialize;
@@ -34,6 +34,7 @@ pub use layout::write_layout;
 pub use manifest::{Descriptor, Digest};
 pub use published::PublishedImage;
 pub use registry::RegistryClient;
+pub use shared_wheels::SharedWheels;
 pub use tags::{ImageRepository, TagTemplate, default_tag, expand_tags};
 
 use crate::build::ImageContents;

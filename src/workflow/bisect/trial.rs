@@ -303,7 +303,11 @@ impl TrialImages<'_> {
             self.run_id.short(),
             key.short()
         ));
-        self.tags.extend([tag.clone(), build::unfinished_tag(&tag)]);
+        self.tags.extend([
+            tag.clone(),
+            build::unfinished_tag(&tag),
+            build::preloaded_tag(&tag),
+        ]);
         tag
     }
 }

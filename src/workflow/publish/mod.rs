@@ -153,6 +153,7 @@ impl<'a> PreparedPublish<'a> {
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
         let tags = self.tags.tags_of(locked)?;
+        shared_cache::prefer_shared(context, locked).await?;
         let image = self.session.named_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in_image(&image)?;
         Ok(TaggedImage { image, tags })
@@ -181,7 +182,7 @@ impl<'a> PreparedPublish<'a> {
             upload.dry_run().await?
         } else {
             let summary = upload.push(&locked.recipe, &locked.lock, report).await?;
-            shared_cache::put(self.session, context, locked).await?;
+            shared_cache::put(context, locked).await?;
             summary
         };
         summary.tags.truncate(own.len());
