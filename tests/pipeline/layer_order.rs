@@ -22,7 +22,8 @@ const DEBS: &str = r#"
 
     start libcublas-12-9 12.9.37.1-1
     lib=usr/local/cuda-12.9/lib64
-    mkdir -p $lib && bulk twin > $lib/libtwin.so.1.2 && ln -s libtwin.so.1.2 $lib/libtwin.so.1
+    mkdir -p $lib && bulk twin > $lib/libtwin.so.2025 && ln -s libtwin.so.2025 $lib/libtwin.so.1
+    echo small > $lib/libsmall.so.1 && echo other > $lib/libother.so.1
     pack
 
     start extra 1
@@ -32,6 +33,7 @@ const DEBS: &str = r#"
 const WHEEL: &str = r#"
     mkdir -p nvidia/twin/lib
     bulk twin > nvidia/twin/lib/libtwin.so.1 && bulk own > nvidia/twin/lib/libown.so.1
+    echo small > nvidia/twin/lib/libsmall.so.1 && echo OTHER > nvidia/twin/lib/libother.so.1
     echo 'def where(): return where.__code__.co_filename' > nvidia/twin/__init__.py"#;
 
 #[test]

@@ -155,13 +155,16 @@ fn send_inputs(
     site_packages: &str,
 ) -> Result<()> {
     let mut list = Vec::new();
-    for payload in wheels.iter().flat_map(|output| &output.payload) {
+    for output in wheels {
+        let Some(payload) = &output.payload else {
+            continue;
+        };
         let count_before = list.len();
         list.extend(modules(payload, site_packages).map(|path| format!("/{path}")));
         if list.len() == count_before {
             continue;
         }
-        let layer = store.open(&payload.layer, "a layer")?;
+        let layer = output.open(store, &payload.layer)?;
         copy_modules(layer, tar, site_packages).map_err(upload_error)?;
     }
     let list = String::from_utf8_lossy(&nul_terminated(list)).into_owned();

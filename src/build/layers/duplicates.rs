@@ -6,11 +6,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Read};
 
-use super::layer_paths::LayerPaths;
+use super::library_files::LibraryFiles;
 use super::runner::TaskRunner;
 use super::snapshotter::{container_read_error, nul_terminated};
 use super::wheel::WheelGroup;
-use crate::formats::tar_entries;
 use crate::host::docker::NetworkAccess;
 use crate::host::store::run_blocking;
 use crate::model::shell::shell;
@@ -18,40 +17,35 @@ use crate::model::{Blob, Result};
 use crate::plan::layers::DuplicateLibraries;
 
 /// Returns the links for those of a wheel group's `libraries` that have a copy. `is_copy` receives
-/// a library, one of the folders that may have its copy, and its file name.
+/// a library and a path in the image.
 fn links(
     libraries: Vec<(String, Blob)>,
     duplicates: &DuplicateLibraries,
-    is_copy: impl Fn(Blob, &str, &str) -> bool,
+    is_copy: impl Fn(Blob, &str) -> bool,
 ) -> BTreeMap<String, String> {
     let link = |(path, library): (String, Blob)| {
-        let name = DuplicateLibraries::library_name(&path)?;
-        let mut folders = duplicates.folders.iter();
-        let folder = folders.find(|folder| is_copy(library, folder, name))?;
-        let target = format!("{folder}/{name}");
+        let target = candidates(&path, duplicates).find(|target| is_copy(library, target))?;
         Some((path, target))
     };
     libraries.into_iter().filter_map(link).collect()
 }
 
-/// Returns the links that [`TaskRunner::link_duplicates`] will probably find, judging by the names
-/// and sizes of the files in the toolkit's layers. A wrong guess costs only time.
+/// Returns the paths in the image that may have a copy of a wheel's library.
+fn candidates(path: &str, duplicates: &DuplicateLibraries) -> impl Iterator<Item = String> {
+    let name = DuplicateLibraries::library_name(path).unwrap_or_default();
+    let folders = duplicates.folders.iter();
+    folders.map(move |folder| format!("{folder}/{name}"))
+}
+
+/// Returns the links that [`TaskRunner::link_duplicates`] will find, unless the base or an install
+/// script adds or changes a library. A wrong guess costs only time.
 pub fn expected_links(
     libraries: Vec<(String, Blob)>,
     duplicates: &DuplicateLibraries,
-    layers: &[LayerPaths],
+    toolkit: &LibraryFiles,
 ) -> BTreeMap<String, String> {
-    links(libraries, duplicates, |library, folder, name| {
-        // In NVIDIA's packages, `lib64` and `libcublas.so.13` are symlinks to longer names.
-        let folder = folder.trim_start_matches('/').trim_end_matches("lib64");
-        layers
-            .iter()
-            .flat_map(LayerPaths::files)
-            .any(|(path, size)| {
-                size == library.size
-                    && path.starts_with(folder.as_bytes())
-                    && tar_entries::file_name(path).starts_with(name.as_bytes())
-            })
+    links(libraries, duplicates, |library, path| {
+        toolkit.library_at(path.as_ref()) == Some(library)
     })
 }
 
@@ -75,9 +69,8 @@ impl TaskRunner<'_, '_> {
 
         let mut sizes_and_paths = Vec::new();
         for (path, library) in libraries.iter().flatten() {
-            let name = DuplicateLibraries::library_name(path).unwrap_or_default();
-            for folder in &duplicates.folders {
-                sizes_and_paths.extend([library.size.to_string(), format!("{folder}/{name}")]);
+            for candidate in candidates(path, duplicates) {
+                sizes_and_paths.extend([library.size.to_string(), candidate]);
             }
         }
         let checksums = self.hash_image_files(sizes_and_paths).await?;
@@ -85,8 +78,8 @@ impl TaskRunner<'_, '_> {
 
         for (group, libraries) in groups.iter_mut().zip(libraries) {
             // `sha256sum` prints the hash, two spaces and the path.
-            group.links = links(libraries, duplicates, |library, folder, name| {
-                checksums.contains(&*format!("{}  {folder}/{name}", library.sha256))
+            group.links = links(libraries, duplicates, |library, path| {
+                checksums.contains(&*format!("{}  {path}", library.sha256))
             });
         }
         Ok(())

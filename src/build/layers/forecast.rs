@@ -4,13 +4,15 @@
 //! of large packages, which go directly above the base (see `order.rs`). A `Blob` is the hash and
 //! size of a file.
 
+use std::fs::File;
+use std::io::BufReader;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use futures::{Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 
 use super::duplicates::expected_links;
-use super::layer_paths::LayerPaths;
+use super::library_files::LibraryFiles;
 use super::task::{Task, TaskKind};
 use super::unpack::{UnpackInput, UnpackJob, Unpacker};
 use super::wheel::WheelGroup;
@@ -19,30 +21,31 @@ use crate::model::{Blob, LogError, Result};
 use crate::plan::layers::DuplicateLibraries;
 
 /// Starts all the unpacking that need not wait for its task, and yields the layers that `tasks` are
-/// expected to lower. `already_lowered` are those of the tasks before them.
+/// expected to lower. `earlier_layers` are those of the tasks before them.
 ///
 /// The stream ends at a failed job, which is reported by the task that needs it.
 pub fn start_unpacking(
     store: &Store,
     unpacker: &Unpacker,
     tasks: &[Task],
-    already_lowered: &[Blob],
+    earlier_layers: &[Blob],
 ) -> impl Stream<Item = Blob> + use<> {
     let mut lowered_jobs = Vec::new();
+    let mut earlier_jobs = Vec::new();
     for task in tasks {
         let inputs = task.packages_to_unpack_early().into_iter();
         let mut jobs = Vec::from_iter(inputs.map(|input| unpacker.start(input)));
-        if task.lowered_count == 0 {
-            continue;
-        }
-        if let TaskKind::Wheels(groups, Some(duplicates)) = &task.kind {
-            let toolkit = list_layers(store, already_lowered.to_vec(), lowered_jobs.clone());
+        if let TaskKind::Wheels(groups, Some(duplicates)) = &task.kind
+            && task.lowered_count > 0
+        {
+            let toolkit = list_libraries(store, earlier_layers, earlier_jobs.clone());
             let start = |group: &WheelGroup| {
                 let (group, duplicates) = (group.clone(), duplicates.clone());
                 unpack_with_expected_links(store, unpacker, group, duplicates, toolkit.clone())
             };
             jobs.extend(groups.iter().map(start));
         }
+        earlier_jobs.extend(jobs.iter().cloned());
         lowered_jobs.extend(jobs.into_iter().take(task.lowered_count));
     }
 
@@ -52,19 +55,42 @@ pub fn start_unpacking(
         .filter_map(async |output| Some(output?.payload.as_ref()?.layer))
 }
 
-/// Lists the paths in `layers`, and in those that `jobs` produce.
-fn list_layers(
+/// Lists the libraries in `layers`, and in the packages that `jobs` unpack.
+fn list_libraries(
     store: &Store,
-    mut layers: Vec<Blob>,
+    layers: &[Blob],
     jobs: Vec<UnpackJob>,
-) -> BackgroundTask<Arc<[LayerPaths]>> {
-    let store = store.clone();
+) -> BackgroundTask<Arc<LibraryFiles>> {
+    // The files' hashes are not checked, because a wrong listing only gives a wrong guess.
+    let list = |store: Store, layer: Option<Blob>, deb: Option<Blob>| {
+        run_blocking(move || {
+            let open = |blob: Blob| File::open(store.path(&blob.sha256)).map(BufReader::new);
+            let mut files = LibraryFiles::default();
+            (layer.map_or(Ok(()), |layer| files.add_layer(open(layer)?)))
+                .and_then(|()| deb.map_or(Ok(()), |deb| files.add_deb(open(deb)?)))
+                .log_error("list a package's libraries");
+            Result::<_>::Ok(files)
+        })
+    };
+    let of_layers = layers
+        .iter()
+        .map(|layer| list(store.clone(), Some(*layer), None).boxed());
+    let of_jobs = jobs.into_iter().map(|job| {
+        let store = store.clone();
+        let listing = async move {
+            let output = job.await?;
+            let layer = output.payload.as_ref().map(|payload| payload.layer);
+            list(store, layer, output.stripped_deb).await
+        };
+        listing.boxed()
+    });
+    let listings = try_join_all(Vec::from_iter(of_layers.chain(of_jobs)));
     spawn_background(async move {
-        for output in try_join_all(jobs).await? {
-            layers.extend(output.payload.as_ref().map(|payload| payload.layer));
+        let mut all = LibraryFiles::default();
+        for files in listings.await? {
+            all.extend(files);
         }
-        let list = move |layer| LayerPaths::of_cached(&store, &layer);
-        run_blocking(move || layers.into_iter().map(list).collect()).await
+        Ok(Arc::new(all))
     })
 }
 
@@ -73,7 +99,7 @@ fn unpack_with_expected_links(
     unpacker: &Unpacker,
     mut group: WheelGroup,
     duplicates: DuplicateLibraries,
-    toolkit: BackgroundTask<Arc<[LayerPaths]>>,
+    toolkit: BackgroundTask<Arc<LibraryFiles>>,
 ) -> UnpackJob {
     let (store, unpacker) = (store.clone(), unpacker.clone());
     spawn_background(async move {

@@ -16,8 +16,8 @@ use crate::model::{Blob, IoContext, Result};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PathEffect {
     Folder,
-    /// The path becomes a file of this size. A link has the size zero.
-    File(u64),
+    /// The path becomes a file or a link.
+    File,
     /// The path is deleted, or everything in it is.
     Removed,
 }
@@ -51,7 +51,7 @@ impl LayerPaths {
             } else if entry.header().entry_type().is_dir() {
                 effects.entry(path.to_vec()).or_insert(PathEffect::Folder);
             } else {
-                effects.insert(path.to_vec(), PathEffect::File(entry.size()));
+                effects.insert(path.to_vec(), PathEffect::File);
             }
         }
         Ok(Self(effects))
@@ -64,14 +64,6 @@ impl LayerPaths {
             other.0.get(path).is_none_or(|other_effect| {
                 (*effect, *other_effect) == (PathEffect::Folder, PathEffect::Folder)
             })
-        })
-    }
-
-    /// Returns the path and size of each file.
-    pub fn files(&self) -> impl Iterator<Item = (&[u8], u64)> {
-        self.0.iter().filter_map(|(path, effect)| match effect {
-            PathEffect::File(size) => Some((path.as_slice(), *size)),
-            _ => None,
         })
     }
 }

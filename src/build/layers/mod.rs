@@ -22,6 +22,7 @@ mod duplicates;
 mod entry_points;
 mod forecast;
 mod layer_paths;
+mod library_files;
 mod merge;
 mod mtimes;
 mod order;
@@ -121,8 +122,12 @@ pub(super) async fn build(
     )?;
     disk_space::check(context, space_needs(context, &stack, remaining_tasks)).await?;
     let unpacker = start_downloads(request, remaining_tasks, base.as_ref()).await?;
-    let lowered = stack.lowered_layers();
-    let expected = forecast::start_unpacking(&context.store, &unpacker, remaining_tasks, &lowered);
+    let expected = forecast::start_unpacking(
+        &context.store,
+        &unpacker,
+        remaining_tasks,
+        &stack.task_layers,
+    );
 
     let preloader = stack.preloader.clone();
     let mut preloaded = TemporaryImage::for_preloading(request).await?;
@@ -136,7 +141,7 @@ pub(super) async fn build(
     };
     let preloading = preloader.run(context, &mut preloaded, expected).map(Ok);
     let (image, ()) = tokio::try_join!(run_and_finish, preloading)?;
-    preloaded.remove().await;
+    preloaded.remove().await?;
     if let Some(order_key) = order_key {
         context.store.put_record(order_key, &image.layers)?;
     }

@@ -114,7 +114,7 @@ impl<'a> Preloader<'a> {
                 self.state.send_modify(|state| {
                     state.loading.pop_front();
                 });
-                image.remove_replaced().await;
+                image.begin_removing_replaced();
             }
         };
         tokio::select! {

@@ -204,12 +204,13 @@ impl<'a> TaskRunner<'a, '_> {
         if let Some(tree) = self.stack.tree.take() {
             return Ok(tree);
         }
-        let Snapshotter {
-            container, before, ..
-        } = self
+        let mut snapshotter = self
             .start_container(&[], &TaskScript::default(), None, NetworkAccess::None)
             .await?;
-        self.stack.pending_removals.push(container.begin_removal());
+        let before = std::mem::take(&mut snapshotter.before);
+        self.stack
+            .pending_removals
+            .extend(snapshotter.begin_removal());
         Ok(before)
     }
 
@@ -239,7 +240,20 @@ impl<'a> TaskRunner<'a, '_> {
         let image = self.stack.load_unfinished(extra_layers).await?;
         // Only a `run` step sees mtimes that differ from those in the layers.
         let mtimes = self.task.is_run().then_some(&self.stack.mtimes);
-        Snapshotter::start(self.request.context, image, volume, script, network, mtimes).await
+        // dpkg and ldconfig leave files of which only the ctime has changed.
+        let expects_comparison =
+            matches!(self.task.kind, TaskKind::Packages(_)) && !script.commands.is_empty();
+        let context = self.request.context;
+        Snapshotter::start(
+            context,
+            image,
+            volume,
+            script,
+            network,
+            mtimes,
+            expects_comparison,
+        )
+        .await
     }
 
     pub(super) async fn run_script(
@@ -311,7 +325,7 @@ impl<'a> TaskRunner<'a, '_> {
     /// Turns the container's changes into layers, and starts removing the container.
     pub(super) async fn commit(
         &mut self,
-        snapshotter: Snapshotter<'a>,
+        mut snapshotter: Snapshotter<'a>,
         split: LayerSplit,
     ) -> Result<TaskOutput> {
         // Only a step has an origin and a time window, which together decide its files' mtimes.
@@ -326,7 +340,7 @@ impl<'a> TaskRunner<'a, '_> {
         let (output, tree) = snapshotter.commit(split, timing).await?;
         self.stack
             .pending_removals
-            .push(snapshotter.container.begin_removal());
+            .extend(snapshotter.begin_removal());
         self.stack.tree = Some(tree);
         Ok(output)
     }

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
 
+use futures::future::OptionFuture;
 use serde::{Deserialize, Serialize};
 
 use super::mtimes::{BYTECODE_HEADER_BYTES, LayerMtimes, MtimeChanges, MtimeOverrides};
@@ -16,7 +17,7 @@ use super::tree::{FileTree, TreeChanges, mount_point_access};
 use crate::build::inputs::{self, CopyTimes};
 use crate::formats::tar_entries::{self, EPOCH, TarEntry, TarPath};
 use crate::host::Context;
-use crate::host::docker::{BuildContainer, ImageId, NetworkAccess};
+use crate::host::docker::{BuildContainer, Container, ImageId, NetworkAccess};
 use crate::model::shell::shell;
 use crate::model::{Blob, Cause, Error, HashingReader, IoContext, Result};
 
@@ -61,6 +62,8 @@ pub struct Snapshotter<'a> {
     volume: Option<&'static str>,
     pub container: BuildContainer<'a>,
     pub before: FileTree,
+    /// A second container of the image, in which nothing runs that changes a file.
+    original: Option<BuildContainer<'a>>,
 }
 
 /// How a container's changes are divided into layers.
@@ -75,6 +78,9 @@ pub enum LayerSplit {
 impl<'a> Snapshotter<'a> {
     /// Starts a container, sends the script's inputs to `volume`, and lists the files. If `mtimes`
     /// is given, the files in it are first touched to have those mtimes.
+    ///
+    /// `expects_comparison` starts the container for [`Self::confirm_changes`] at the same time.
+    /// Docker syncs its disk whenever it creates one, which takes seconds while layers are written.
     pub async fn start(
         context: &'a Context,
         image: ImageId,
@@ -82,12 +88,16 @@ impl<'a> Snapshotter<'a> {
         script: &TaskScript,
         network: NetworkAccess,
         mtimes: Option<&MtimeOverrides>,
+        expects_comparison: bool,
     ) -> Result<Self> {
-        let container = context
-            .engine()
-            .await?
-            .start_build_container(&image, volume, network)
-            .await?;
+        let engine = context.engine().await?;
+        let original = expects_comparison
+            .then(|| engine.start_build_container(&image, None, NetworkAccess::None));
+        let (container, original) = tokio::join!(
+            engine.start_build_container(&image, volume, network),
+            OptionFuture::from(original)
+        );
+        let (container, original) = (container?, original.transpose()?);
         if let Some(touch_script) = mtimes
             .map(MtimeOverrides::touch_script)
             .filter(|script| !script.is_empty())
@@ -129,12 +139,19 @@ impl<'a> Snapshotter<'a> {
             volume,
             container,
             before,
+            original,
         })
+    }
+
+    /// Starts removing the containers. Dropping the result waits for that.
+    pub fn begin_removal(self) -> impl Iterator<Item = Container<'a>> {
+        let containers = [self.container].into_iter().chain(self.original);
+        containers.map(BuildContainer::begin_removal)
     }
 
     /// Returns the layers of the container's changes, and the new listing of its files.
     pub async fn commit(
-        &self,
+        &mut self,
         split: LayerSplit,
         timing: Option<StepTiming<'_>>,
     ) -> Result<(TaskOutput, FileTree)> {
@@ -182,19 +199,22 @@ impl<'a> Snapshotter<'a> {
     /// The listing cannot tell: `find` shows no extended attributes, some storage drivers update
     /// the ctime of a file that was only opened, and `mv` may replace a file with another of the
     /// same size and mtime.
-    async fn confirm_changes(&self, changes: &mut TreeChanges) -> Result<()> {
+    async fn confirm_changes(&mut self, changes: &mut TreeChanges) -> Result<()> {
         if changes.unconfirmed.is_empty() {
             return Ok(());
         }
-        let original = self
-            .context
-            .engine()
-            .await?
-            .start_build_container(&self.image, None, NetworkAccess::None)
-            .await?;
+        let original = match self.original.take() {
+            Some(original) => original,
+            None => {
+                let engine = self.context.engine().await?;
+                let starting = engine.start_build_container(&self.image, None, NetworkAccess::None);
+                starting.await?
+            }
+        };
+        let original = self.original.insert(original);
         let unconfirmed = std::mem::take(&mut changes.unconfirmed);
         let (old, new) = tokio::try_join!(
-            fingerprint(&original, &unconfirmed),
+            fingerprint(original, &unconfirmed),
             fingerprint(&self.container, &unconfirmed)
         )?;
         for path in unconfirmed {

@@ -61,7 +61,7 @@ pub struct LayerStack<'a> {
     pub image_config: ImageConfig,
     base: Vec<TitledLayer>,
     /// The tasks' layers in the order of the tasks, on which cache keys depend.
-    task_layers: Vec<Blob>,
+    pub task_layers: Vec<Blob>,
     /// The same layers in the order of the image, before any are merged.
     order: LayerOrder,
     /// The layers of large packages that may be lowered (see `order.rs`).
@@ -156,10 +156,6 @@ impl<'a> LayerStack<'a> {
         let loaded = self.loader.shared_layer_count(&diff_ids);
         let missing = layers.iter().skip(loaded.saturating_sub(self.base.len()));
         missing.map(|layer| layer.size).sum()
-    }
-
-    pub fn lowered_layers(&self) -> Vec<Blob> {
-        blobs(&self.order.lowered)
     }
 
     /// Returns the diff ids below the packages in local folders. Those packages write only into the
@@ -326,7 +322,7 @@ impl<'a> LayerStack<'a> {
         let loaded = self.unfinished.load(&mut self.loader, &layers, working_dir);
         let image = loaded.await;
         self.pending_removals.clear();
-        self.unfinished.remove_replaced().await;
+        self.unfinished.begin_removing_replaced();
         image
     }
 
@@ -353,7 +349,7 @@ impl<'a> LayerStack<'a> {
             .load(&config, &ids_of(&layers), self.tag)
             .await?;
         self.pending_removals.clear();
-        self.unfinished.remove().await;
+        self.unfinished.remove().await?;
         Ok(image)
     }
 }

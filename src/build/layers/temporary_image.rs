@@ -5,26 +5,30 @@
 use std::collections::HashMap;
 
 use bollard::models::ImageConfig;
+use futures::future::try_join_all;
 
 use super::config;
 use super::stack::TitledLayer;
 use crate::build::contents::diff_ids;
 use crate::build::loader::ImageLoader;
 use crate::build::{BuildRequest, KEY_LABEL, preloaded_tag, unfinished_tag};
-use crate::host::docker::{DockerImage, Engine, ImageId};
+use crate::host::Context;
+use crate::host::docker::{DockerImage, ImageId};
+use crate::host::store::{BackgroundTask, spawn_background};
 use crate::model::{ImageRef, Result, Sha256};
 use crate::plan::ImagePlan;
 
 /// An image that each load replaces. It is kept if the build fails, so that the next build finds its
 /// layers in Docker.
 pub struct TemporaryImage<'a> {
-    engine: &'a Engine,
+    context: &'a Context,
     plan: &'a ImagePlan,
     tag: ImageRef,
     /// The label by which the next build finds what a killed build has left behind.
     labels: HashMap<String, String>,
     current: Option<DockerImage>,
     replaced: Vec<ImageId>,
+    removals: Vec<BackgroundTask<()>>,
 }
 
 impl<'a> TemporaryImage<'a> {
@@ -48,7 +52,8 @@ impl<'a> TemporaryImage<'a> {
         // The label holds a tag, so that no other build has an image with the same id.
         let label = (KEY_LABEL.into(), unfinished_tag(request.tag).to_string());
         Ok(Self {
-            engine,
+            context: request.context,
+            removals: Vec::new(),
             plan: request.plan,
             labels: HashMap::from([label]),
             current: engine.inspect_image(&tag).await?,
@@ -92,17 +97,23 @@ impl<'a> TemporaryImage<'a> {
         Ok(id)
     }
 
-    /// Removes the images that had the tag before.
-    pub async fn remove_replaced(&mut self) {
+    /// Starts removing the images that had the tag before.
+    pub fn begin_removing_replaced(&mut self) {
         for id in self.replaced.drain(..) {
-            self.engine.remove_untagged(&id).await;
+            let context = self.context.clone();
+            self.removals.push(spawn_background(async move {
+                context.engine().await?.remove_untagged(&id).await;
+                Ok(())
+            }));
         }
     }
 
-    pub async fn remove(&mut self) {
-        self.remove_replaced().await;
-        if self.current.take().is_some() {
-            self.engine.untag(&self.tag).await;
+    pub async fn remove(mut self) -> Result<()> {
+        self.begin_removing_replaced();
+        try_join_all(self.removals).await?;
+        if self.current.is_some() {
+            self.context.engine().await?.untag(&self.tag).await;
         }
+        Ok(())
     }
 }

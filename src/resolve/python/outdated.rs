@@ -60,6 +60,10 @@ impl Locker<'_> {
             .filter(|spec| spec.name == VENV_LAYER)
             .filter_map(|spec| spec.wheels);
         let request = request.next().unwrap_or_default();
+        let wheels_address = |name: &PackageName| {
+            let extension = recipe.extensions.iter().find(|it| it.name == *name)?;
+            extension.wheels.as_ref()
+        };
         for wheel in &locked {
             let Wheel { name, version, .. } = wheel;
             let updated_wheel = after_update.iter().find(|wheel| wheel.name == *name);
@@ -79,6 +83,9 @@ impl Locker<'_> {
                 reasons.push(format!("PyTorch's `{variant}` builds, which end at {last}"));
             }
             report.packages.push(package.held_by(reasons, || {
+                if let Some(address) = wheels_address(name) {
+                    return format!("the wheels at {address} that fit the image");
+                }
                 let added = request.requirements.iter().chain(&request.constraints);
                 match newest.and_then(|newest| find_limit(added, name, newest)) {
                     Some(_) => "what suits CUDA, the targets and the frameworks".into(),
@@ -95,6 +102,9 @@ impl Locker<'_> {
         let unlisted = locked
             .iter()
             .filter(|it| !on_own_index.contains_key(&it.name));
+        // A prebuilt wheel has been compared with the others at its own address.
+        let unlisted =
+            unlisted.filter(|it| updated.is_none() || wheels_address(&it.name).is_none());
         let unlisted = Vec::from_iter(unlisted.map(|wheel| &wheel.name));
         if !unlisted.is_empty() {
             report.may_miss_others = true;
