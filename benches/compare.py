@@ -7,8 +7,7 @@ and CUDABOX_KEYRING, whose values the peer is given too. Use a Docker daemon tha
 from cudabox, or cudabox's builds are not cold. BuildKit's cache is left for you to prune.
 
 `debian-cold` and `torch-cold` are the first parts of those two, and are worth repeating with
-`--rounds`. `publish` takes the image of `torch` to a registry on loopback, and needs
-`docker-registry`. `apptainer` needs `apptainer`.
+`--rounds`. `torch` also needs `docker-registry`, and `apptainer` needs `apptainer`.
 """
 
 import argparse
@@ -20,7 +19,7 @@ import socket
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -150,44 +149,53 @@ def torch_peer_values(builders: Builders) -> dict[str, str]:
     return {name: os.environ[f"CUDABOX_{name}"] for name in names}
 
 
-def torch_cold(builders: Builders) -> Iterator[Row]:
+def torch_cold(builders: Builders) -> Generator[Row, None, Row]:
+    """Also returns the row of the cold builds."""
     values = torch_peer_values(builders)
     build = builders.build_with_cudabox(TORCH)
     peer = builders.build_peer("torch", "--no-cache", **values)
-    yield row("torch: all cold, s", seconds(build), peer)
+    cold = row("torch: all cold, s", seconds(build), peer)
+    yield cold
     yield builders.sizes("torch")
     yield builders.cache_size("torch")
     yield row("torch: peak memory, MB", build.megabytes, None)
+
     layout = builders.folder / "layout"
     export = measure(builders.cudabox("export", "oci", f"--out={layout}"))
     yield row("torch: export oci, beside the peer's build, s", seconds(export), peer)
-    size = sum(it.stat().st_size for it in layout.glob("blobs/sha256/*"))
+    blobs = list(layout.glob("blobs/sha256/*"))
+    size = sum(it.stat().st_size for it in blobs)
     yield row("torch: compressed size, GB", size / 1e9, None)
+    # A later command must compress the layers again.
+    for blob in blobs:
+        (cached_files() / blob.name).unlink(missing_ok=True)
     shutil.rmtree(layout)
+    return cold
 
 
 def torch(builders: Builders) -> Iterator[Row]:
-    yield from torch_cold(builders)
-    values = torch_peer_values(builders)
+    cold = yield from torch_cold(builders)
     yield builders.unchanged("torch")
-    verified = measure(builders.cudabox("verify"))
-    yield row("torch: verify, s", seconds(verified), None)
-    # The peer's time for a pip package is used in both rows. That favours the peer, because one
-    # more apt package would rebuild all its layers.
+    yield from publish(builders, cold)
+
+    # One more apt package rebuilds all of the peer's layers, so both rows are beside its build.
     recipe = TORCH
-    peer = builders.build_peer("torch", MORE_PIP=EXTRA_PACKAGES["pip"], **values)
     for kind, package in EXTRA_PACKAGES.items():
         _, layers = builders.inspect(builders.tag)
         recipe += f"{kind}: [{package}]\n"
         ours = seconds(builders.build_with_cudabox(recipe))
-        yield row(f"torch: one more {kind} package, s", ours, peer)
-        cache = Path(os.environ["CUDABOX_CACHE"], "store-v1/sha256")
+        yield row(f"torch: one more {kind} package, s", ours, cold.peer)
         new = set(builders.inspect(builders.tag)[1]) - set(layers)
-        size = sum((cache / it.removeprefix("sha256:")).stat().st_size for it in new)
+        files = (cached_files() / it.removeprefix("sha256:") for it in new)
+        size = sum(it.stat().st_size for it in files)
         yield row(f"torch: one more {kind} package, MB of new layers", size / 1e6, None)
     builders.remove_images()
-    warm = builders.build_with_cudabox(TORCH)
-    yield row("torch: cache warm, Docker empty, s", seconds(warm), None)
+    warm = builders.build_with_cudabox(recipe)
+    yield row("torch: cache warm, Docker empty, s", seconds(warm), cold.peer)
+
+
+def cached_files() -> Path:
+    return Path(os.environ["CUDABOX_CACHE"], "store-v1/sha256")
 
 
 @contextmanager
@@ -205,26 +213,27 @@ def loopback_registry(folder: Path) -> Iterator[str]:
             yield address
         finally:
             registry.terminate()
+    shutil.rmtree(folder / "registry")
 
 
-def publish(builders: Builders) -> Iterator[Row]:
-    """`publish` always runs the checks, so their time is measured again and taken off."""
-    values = torch_peer_values(builders)
+def publish(builders: Builders, cold: Row) -> Iterator[Row]:
+    """Pushes the images that were just built, and adds the time of their cold builds.
+
+    `publish` always runs the checks, so their time is measured again and taken off.
+    """
     with loopback_registry(builders.folder) as registry:
-        builders.write_recipe(TORCH)
         flags = [f"--to={registry}/ours", "--allow-untested"]
-        whole = seconds(
-            builders.build(builders.cudabox("publish", *flags), builders.tag)
-        )
+        ours = seconds(measure(builders.cudabox("publish", *flags)))
         checks = seconds(measure(builders.cudabox("verify")))
-        peer = builders.build_peer("torch", "--no-cache", **values)
-        if peer:
+        yield row("torch: verify, s", checks, None)
+        yield row("torch: publish, less the checks, s", ours - checks, None)
+        if cold.cudabox and cold.peer:
             name = f"{registry}/peer"
             measure(Command([builders.docker, "tag", f"{builders.tag}:peer", name]))
-            peer += seconds(measure(Command([builders.docker, "push", name])))
+            peer = seconds(measure(Command([builders.docker, "push", name])))
             measure(Command([builders.docker, "rmi", name]))
-    yield row("torch: recipe to registry, with the checks, s", whole, peer)
-    yield row("torch: recipe to registry, less the checks, s", whole - checks, peer)
+            whole = cold.cudabox + ours - checks
+            yield row("torch: from recipe to registry, s", whole, cold.peer + peer)
 
 
 def cpu_seconds(command: Command) -> float:
@@ -250,12 +259,11 @@ def apptainer(builders: Builders) -> Iterator[Row]:
 
 
 # Each benchmark that builds, and its base image.
-BENCHMARKS = {
+BENCHMARKS: dict[str, tuple[Callable[[Builders], Iterable[Row]], str]] = {
     "debian": (debian, "debian:12"),
     "debian-cold": (debian_cold, "debian:12"),
     "torch-cold": (torch_cold, "ubuntu:24.04"),
     "torch": (torch, "ubuntu:24.04"),
-    "publish": (publish, "ubuntu:24.04"),
     "apptainer": (apptainer, "bootstrap"),
 }
 

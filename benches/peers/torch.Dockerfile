@@ -11,5 +11,5 @@ RUN rm -f /etc/apt/sources.list.d/ubuntu.sources \
         python3-venv cuda-compiler-13-0 cuda-libraries-dev-13-0 libcudnn9-dev-cuda-13 \
     && apt-get clean && rm -rf /var/lib/apt/lists/*
 ENV PATH=/opt/venv/bin:/usr/local/cuda/bin:$PATH
-ARG PYTHON_INDEX MORE_PIP
-RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir --index-url "$PYTHON_INDEX" numpy torch $MORE_PIP
+ARG PYTHON_INDEX
+RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir --index-url "$PYTHON_INDEX" numpy torch

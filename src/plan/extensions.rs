@@ -103,7 +103,12 @@ pub fn plan_extensions(
         let mut planned = plan_extension(spec)?;
         if spec.wheels.is_some() {
             match &planned.locked {
-                Some(locked) => planned.spec.is_built_in_separate_stage = locked.in_stage,
+                // A stage that the recipe declares itself may not suit the extension.
+                Some(locked) => {
+                    planned.spec.is_built_in_separate_stage = locked.in_stage
+                        && (spec.is_built_in_separate_stage
+                            || recipe.stage(recipe::EXTENSIONS_STAGE).is_none())
+                }
                 None => require_nvcc(recipe, spec)?,
             }
         }

@@ -106,7 +106,8 @@ fn deb_input(deb: &Deb, recipe: &Recipe) -> Option<String> {
     // The kernel's headers change with every update of the kernel, and their ABI does not.
     let has_headers =
         pattern!(r"-dev(-|\z)", r"-headers-").is_match(name) && name != "linux-libc-dev";
-    if !has_headers && !is_tool.is_match(name) {
+    // The packages of a vendor's own repository follow no convention for their names.
+    if !has_headers && !is_tool.is_match(name) && deb.source != Origin::Recipe {
         return None;
     }
     let is_from_distro = matches!(

@@ -215,12 +215,17 @@ fn parse_setting(setting: &str) -> Result<(ImageRepository, bool)> {
         .trim()
         .split_once("://")
         .unwrap_or(("https", setting));
-    let repository = name.parse().ok();
+    // A name without a host would mean Docker Hub, which must not receive private code by mistake.
+    let names_host = |it: &ImageRepository| {
+        it.reference().registry().is_some() || name.trim().starts_with("docker.io/")
+    };
+    let repository = name.parse().ok().filter(names_host);
     let repository = repository.filter(|_| ["https", "http", "oci", "docker"].contains(&scheme));
     let repository = repository.ok_or_else(|| {
         Error::input(
             "the setting `shared-cache` (CUDABOX_SHARED_CACHE) is not a repository",
-            "write it in lower case and with no tag or password, as in registry.example/team/wheels",
+            "write it in lower case, with its host and no tag or password, as in \
+             registry.example/team/wheels",
         )
     })?;
     Ok((repository, scheme == "http"))
@@ -249,6 +254,8 @@ mod tests {
             "https://me:hunter2@r.test/team",
             "s3://bucket/a",
             "/mnt/wheels",
+            "team/wheels",
+            "http://registry/team/wheels",
         ] {
             let printed = format!("{:?}", parse_setting(setting).unwrap_err());
             assert!(

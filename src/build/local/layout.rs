@@ -156,6 +156,10 @@ impl WheelLayout {
         self.other_sources.iter().all(is_unchanged)
     }
 
+    pub fn remove_copies(&self, wheel: &mut WheelContents) {
+        wheel.files.retain(|path, _| !self.copies.contains(path));
+    }
+
     /// Replaces the copies with the current files. The sources must pass [`Self::fits`] and
     /// [`Self::explains_new_files`].
     pub fn refresh(
@@ -164,7 +168,7 @@ impl WheelLayout {
         files: &LocalFiles,
         sources: &SourceSnapshot,
     ) -> Result<()> {
-        wheel.files.retain(|path, _| !self.copies.contains(path));
+        self.remove_copies(wheel);
         for path in self.candidates(sources) {
             if !self.left_out.contains(&path)
                 && let Some(source) = self.source_of(&path)
@@ -186,7 +190,7 @@ impl WheelLayout {
 
     /// Removes the copies, and makes Python import them from the package's folder at `mount`.
     pub fn make_editable(&self, wheel: &mut WheelContents, name: &PackageName, mount: &str) {
-        wheel.files.retain(|path, _| !self.copies.contains(path));
+        self.remove_copies(wheel);
         let roots = self
             .roots
             .iter()

@@ -154,15 +154,7 @@ pub async fn obtain_wheel(
                 .make_editable(&mut contents, &built.wheel.name, mount),
             None => built.layout.refresh(&mut contents, &files, &snapshot)?,
         }
-        let mut writer = store.writer()?;
-        let written = contents
-            .into_bytes()
-            .and_then(|bytes| writer.write_all(&bytes));
-        written.io_context("write to", store.root())?;
-        Ok(Wheel {
-            blob: writer.finish()?,
-            ..built.wheel
-        })
+        store_wheel(&store, contents, built.wheel)
     })
     .await
 }
@@ -236,8 +228,26 @@ async fn run_backend(
         }
         error
     })?;
-    let layout = WheelLayout::of(&read_wheel(&context.store, &wheel)?, &sent);
+    let mut contents = read_wheel(&context.store, &wheel)?;
+    let layout = WheelLayout::of(&contents, &sent);
+    // The copies are made again at every build. Old ones must not reach a shared cache, because
+    // they may hold a password that has been removed since.
+    layout.remove_copies(&mut contents);
+    let wheel = store_wheel(&context.store, contents, wheel)?;
     Ok((BackendWheel { wheel, layout }, sent))
+}
+
+/// Returns `wheel` with new contents.
+fn store_wheel(store: &Store, contents: WheelContents, wheel: Wheel) -> Result<Wheel> {
+    let mut writer = store.writer()?;
+    let written = contents
+        .into_bytes()
+        .and_then(|bytes| writer.write_all(&bytes));
+    written.io_context("write to", store.root())?;
+    Ok(Wheel {
+        blob: writer.finish()?,
+        ..wheel
+    })
 }
 
 fn read_wheel(store: &Store, wheel: &Wheel) -> Result<WheelContents> {

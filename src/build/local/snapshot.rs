@@ -36,6 +36,7 @@ impl SourceSnapshot {
         let metadata = FolderMetadata::read(&files.root).io_context("read", &files.root)?;
         let mut hashes = BTreeMap::new();
         let included = included_files(files)?;
+        let native_folders = native_folders(files);
         let mut inputs = vec![(String::new(), metadata.compiler_settings)];
         for (entry, kind) in &files.entries {
             let name = with_slashes(entry);
@@ -74,6 +75,9 @@ impl SourceSnapshot {
             } else {
                 metadata.build_files.contains(entry)
                     || included.contains(&name)
+                    || (is_compiled
+                        && is_module
+                        && entry.parent().is_some_and(|it| native_folders.contains(it)))
                     || (!is_module && (!is_compiled || is_native_file(entry)))
             };
             if is_input {
@@ -95,6 +99,21 @@ impl SourceSnapshot {
             key: CacheKey::new("sources of a wheel", inputs),
         })
     }
+}
+
+/// Returns the subfolders that have native sources and are not Python packages. A script in such a
+/// folder usually generates code.
+fn native_folders(files: &LocalFiles) -> BTreeSet<&Path> {
+    let paths = files.entries.iter().map(|(entry, _)| entry.as_path());
+    let mut folders = BTreeSet::from_iter(
+        paths
+            .filter(|it| is_native_file(it))
+            .filter_map(Path::parent),
+    );
+    folders.retain(|folder| {
+        *folder != Path::new("") && !files.source(&folder.join("__init__.py")).exists()
+    });
+    folders
 }
 
 fn with_slashes(path: &Path) -> String {

@@ -120,6 +120,10 @@ impl Locker<'_> {
     fn image_torch(&self, wheels: &[Wheel]) -> Option<ImageTorch> {
         let arch = self.recipe.arch;
         if let Some(torch) = wheels.iter().find(|wheel| wheel.name.as_ref() == "torch") {
+            // Nothing is known about how the torch of a team's own index was built.
+            if torch.index.is_some() {
+                return Some(ImageTorch::preinstalled(&torch.version, None, arch));
+            }
             let cuda_runtime = wheels
                 .iter()
                 .find(|wheel| wheel.name.as_ref().starts_with("nvidia-cuda-runtime"))
