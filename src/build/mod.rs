@@ -32,7 +32,7 @@ pub use contents::{ImageContents, image_contents, load_image};
 pub use extensions::fetch_extension;
 pub use fetch::missing_downloads;
 pub use local::{UnmountedFiles, unmounted_files};
-pub use ownership::{LAST_LAYER_TITLE, is_built_by_cudabox, is_protected_tag};
+pub use ownership::{LAST_LAYER_TITLE, ends_a_build, is_built_by_cudabox, is_protected_tag};
 pub use secrets::{SecretSources, check_secrets_not_copied, parse_secret};
 
 use crate::host::Context;

@@ -41,6 +41,10 @@ pub async fn is_built_by_cudabox(context: &Context, image: &DockerImage) -> Resu
         return Ok(false);
     }
     let last_instruction = context.engine().await?.last_instruction(&image.id).await?;
-    Ok(last_instruction == LAST_LAYER_TITLE
-        || last_instruction.contains(&format!("LABEL {KEY_LABEL}=")))
+    Ok(ends_a_build(&last_instruction))
+}
+
+/// Returns whether an entry of an image's history is the last one that a build by cudabox writes.
+pub fn ends_a_build(instruction: &str) -> bool {
+    instruction == LAST_LAYER_TITLE || instruction.contains(&format!("LABEL {KEY_LABEL}="))
 }

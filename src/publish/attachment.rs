@@ -130,7 +130,7 @@ impl ImageAttachment {
 
     async fn is_attached(&self, registry: &RegistryClient, image: Digest) -> Result<bool> {
         let digest = self.descriptor().digest.to_string();
-        let referrers = registry.referrers(image).await?;
+        let referrers = registry.referrers_for_attaching(image).await?;
         Ok(referrers
             .iter()
             .any(|referrer| referrer.annotations.get(CONTENT_ANNOTATION) == Some(&digest)))

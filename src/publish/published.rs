@@ -12,7 +12,7 @@ use super::attachment::AttachedFiles;
 use super::layer_files::{LayerListing, merge_layers};
 use super::manifest::{Descriptor, MANIFEST_MEDIA_TYPE, OciIndex, OciManifest};
 use super::registry::RegistryClient;
-use crate::build::LAST_LAYER_TITLE;
+use crate::build::{LAST_LAYER_TITLE, ends_a_build};
 use crate::formats::decompress;
 use crate::model::facts::Arch;
 use crate::model::{Blob, LogError, Result};
@@ -74,7 +74,7 @@ impl PublishedImage {
             if is_supported {
                 let digest = entry.digest.to_string();
                 let bytes = registry.pull_manifest(&digest).await?.ok_or_else(|| {
-                    registry.bad_answer(&format!("it lacks {digest}, a part of {tag_or_digest}"))
+                    registry.lacks(&format!("{digest}, a part of {tag_or_digest}"))
                 })?;
                 images.extend(Self::read(registry, &bytes).await?);
             }
@@ -137,10 +137,13 @@ impl PublishedImage {
         positions
     }
 
-    /// Returns whether the records are the last layer, so that nothing was added to the image
-    /// after cudabox built it.
+    /// Returns whether nothing was changed after cudabox built the image. An instruction such as
+    /// `ENV` adds no layer, so only the history shows it.
     pub fn is_built_by_cudabox(&self) -> bool {
-        (self.record_layers().last()).is_some_and(|last| last + 1 == self.manifest.layers.len())
+        let last_step = self.config.history.as_deref().and_then(<[_]>::last);
+        last_step.is_some_and(|step| ends_a_build(&step.created_by))
+            && (self.record_layers().last())
+                .is_some_and(|last| last + 1 == self.manifest.layers.len())
     }
 
     /// Returns the texts of the records by their absolute paths. It is empty if there are none.

@@ -34,6 +34,12 @@ pub struct IndexUpdate {
     pub previous: Option<Digest>,
 }
 
+/// Returns whether a tag exists and points to an index.
+pub async fn is_index(registry: &RegistryClient, tag: &str) -> Result<bool> {
+    let bytes = registry.pull_manifest(tag).await?;
+    Ok(bytes.is_some_and(|bytes| serde_json::from_slice::<OciIndex>(&bytes).is_ok()))
+}
+
 /// Returns the manifest of the image for `arch` under a tag, if there is one.
 pub async fn manifest_for_arch(
     registry: &RegistryClient,

@@ -12,11 +12,14 @@ impl Recipe {
     ///
     /// The image may be anyone's, so no step or package is kept that would read this machine's
     /// files or secrets. The order of the keys is kept, because it is part of the image's digest.
-    pub fn restored_yaml(&self, keeps_name: bool) -> (String, Vec<String>) {
+    pub fn restored_yaml(&self) -> (String, Vec<String>) {
         let mut tree = self.tree.clone();
         let mut omissions = Vec::new();
-        if !keeps_name {
-            take_key(&mut tree, "name");
+        if take_key(&mut tree, "name").is_some() {
+            omissions.push(format!(
+                "the name `{}`, since a build would replace your image of that name",
+                self.name.reference()
+            ));
         }
         // cudabox stores neither key, so only a forged record has them.
         for key in ["run", "tasks"] {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::project::{Outcome, Project, sh};
+use crate::project::{Outcome, Project, sh, write};
 use crate::publishing::{self, KEYS, publish};
 use crate::registry::{PASSWORD, Registry};
 use crate::skip::{self, lacks_program};
@@ -66,6 +66,14 @@ fn a_shared_tag_moves_only_when_every_job_has_published_from_the_same_sources() 
         project.run(&arguments).exits(0)
     };
     job("").says("run `cudabox lock` for the whole matrix");
+    let alone = job(" --tag latest").json()["images"][0].clone();
+    let (_, tag) = alone["reference"]
+        .as_str()
+        .unwrap()
+        .rsplit_once(':')
+        .unwrap();
+    assert_eq!(alone["digest"], registry.tag(tag).unwrap());
+    assert_eq!(registry.tag("latest"), None);
     project.run("lock").exits(0);
     let first = job(" --locked")
         .says("stays as it is without `arm64`")
@@ -109,6 +117,32 @@ fn a_shared_tag_moves_only_when_every_job_has_published_from_the_same_sources() 
         (images.len(), images.iter().filter(is_latest).count()),
         (5, 2)
     );
+
+    // Once the locks have different dates, amd64 alone has the tag of an earlier index.
+    let dated = job(" --tag d{date}").json()["indexes"][0].clone();
+    let dated_tag = dated["tag"].as_str().unwrap();
+    let lock = project.read("cudabox.yaml.lock");
+    let year = lock.rfind("\ndate = \"").unwrap() + "\ndate = \"".len();
+    let older = format!("{}2020{}", &lock[..year], &lock[year + 4..]);
+    write(&project.path("cudabox.yaml.lock"), &older);
+    job(" --tag d{date}")
+        .says("differ in a version or in their date")
+        .says("is not replaced by the amd64 image alone");
+    assert_eq!(registry.tag(dated_tag).as_ref(), Some(&digest));
+
+    // An index that has lost an image does not hide the other tags.
+    let lost = registry.tag(part).unwrap();
+    let link = format!("_manifests/revisions/{}", lost.replace(':', "/"));
+    sh(
+        registry.storage(),
+        &format!("rm -r docker/registry/v2/repositories/team/cuda/{link}"),
+    );
+    project
+        .run(&format!("images {}/team/cuda --has libc6", registry.host))
+        .exits(0)
+        .says("a part of latest")
+        .says("not searched")
+        .says("Found in 1 of 1 image");
 
     // A new amd64 image is never combined with the arm64 image of the old recipe.
     project.write_bootstrap_recipe(&format!("{KEYS}\n{MATRIX}\nenv: {{A: b}}"));

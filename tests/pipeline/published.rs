@@ -58,6 +58,17 @@ fn published_images_are_listed_searched_compared_and_imported_without_their_laye
         "cp cudabox.yaml old.yaml; cp cudabox.yaml.lock old.yaml.lock",
     );
 
+    // A referrers API that cannot be used counts as a missing one.
+    for status in [401, 403, 200] {
+        proxy.state.lock().unwrap().broken_referrers = Some(status);
+        let other = format!("team/broken{status}");
+        project
+            .run(&format!("publish --to {}/{other} {flags}", proxy.host))
+            .exits(0);
+        assert!(registry.tag_in(&other, &digest.replace(':', "-")).is_some());
+    }
+    proxy.state.lock().unwrap().broken_referrers = None;
+
     // The second goes straight to the registry, which lists its attachments under a tag.
     write(&project.path("notes"), "new");
     let steps = "- {copy: notes, to: /notes}\n- {copy: /made, from: tools, to: /made}";
@@ -82,6 +93,10 @@ fn published_images_are_listed_searched_compared_and_imported_without_their_laye
         tags(&project, &format!("{name} --has libyaml>=99")),
         [""; 0]
     );
+    project
+        .run(&format!("images {name} --has numpy"))
+        .exits(0)
+        .says("may be missed in");
     project
         .run("images")
         .exits(0)
@@ -159,7 +174,9 @@ fn published_images_are_listed_searched_compared_and_imported_without_their_laye
         .exits(0)
         .says("not carried: the stage `tools`")
         .says("which needs local files")
-        .says("the recipe has commands");
+        .says("not carried: the name")
+        .says("the image's author chose, in `steps`");
+    assert!(!project.read("new/cudabox.yaml").contains("\nname:"));
     project
         .run("lock new/cudabox.yaml --locked --offline")
         .exits(0);
@@ -192,7 +209,9 @@ fn published_images_are_listed_searched_compared_and_imported_without_their_laye
         .run(&format!("images {repository} --has a<"))
         .exits(2);
 
-    // The imported recipe builds the very image that it came from.
+    // With its name put back, the imported recipe builds the very image that it came from.
+    let named = format!("name: {name}\n{}", project.read("again.yaml"));
+    write(&project.path("again.yaml"), &named);
     project.env.pop();
     project
         .run(&format!(
@@ -204,8 +223,9 @@ fn published_images_are_listed_searched_compared_and_imported_without_their_laye
         // Docker's own media types are read too, and an image on top of one is not taken for it.
         let script = format!(
             "echo 'FROM {name}\nCOPY notes /more' | {build} -t {name}-more -f - .
-             for tag in more same; do
-                 docker save $([ $tag = more ] && echo {name}-more || echo {name}) > saved.tar
+             echo 'FROM {name}\nUSER nobody' | {build} -t {name}-user -f - .
+             for tag in more user same; do
+                 docker save $([ $tag = same ] && echo {name} || echo {name}-$tag) > saved.tar
                  skopeo copy -q --format v2s2 --dest-tls-verify=false --dest-creds team:{PASSWORD} \
                      docker-archive:saved.tar docker://{}/team/copies:$tag
              done",
@@ -219,6 +239,7 @@ fn published_images_are_listed_searched_compared_and_imported_without_their_laye
             .run(&format!("images {copies}"))
             .exits(0)
             .says("not listed")
-            .says("copies:more");
+            .says("copies:more")
+            .says("copies:user");
     }
 }

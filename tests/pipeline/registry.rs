@@ -100,6 +100,11 @@ impl Registry {
         self.folder.path().display().to_string()
     }
 
+    /// Returns the folder that holds the registry's own files.
+    pub fn storage(&self) -> &std::path::Path {
+        self.folder.path()
+    }
+
     pub fn configure(&self, config: Value) {
         write(&self.folder.path().join("config.json"), &config.to_string());
     }

@@ -11,7 +11,7 @@ use crate::skip::lacks_program;
 const UVX: &str = r#"#!/bin/sh
 echo "$*" >> "$RUNNER_TEMP/calls"
 case $4 in
-lock) [ -e "$RUNNER_TEMP/nothing-new" ] || echo new > cudabox.yaml.lock; echo '| `libssl3` | deb |' ;;
+lock) [ -e "$RUNNER_TEMP/nothing-new" ] || echo new > cudabox.yaml.lock; echo '| `libssl3` | deb |'; [ ! -e "$RUNNER_TEMP/lock-fails" ] ;;
 build) grep -q new cudabox.yaml.lock && cat "$RUNNER_TEMP/$ENTRY.json" && grep -q '"ok":true' "$RUNNER_TEMP/$ENTRY.json" ;;
 esac"#;
 const GH: &str = r#"#!/bin/sh
@@ -50,12 +50,17 @@ fn the_upkeep_workflow_opens_one_pull_request_with_the_changes_and_the_checks() 
     write(&project.path("bin/uvx"), UVX);
     write(&project.path("bin/gh"), GH);
     let setup = "chmod +x bin/*; mkdir temp; git init -q --bare -b main origin; git init -q -b main checkout
-        cd checkout; echo old > cudabox.yaml.lock; git add .
+        cd checkout; echo old > cudabox.yaml.lock; echo '*.lock -diff' > .gitattributes; git add .
         git -c user.name=me -c user.email=me@example.com commit -qm first
         git remote add origin ../origin; git push -q origin main";
     sh(&project.path(""), setup);
     let pull_request_env = workflow["jobs"]["pull-request"]["env"].as_object().unwrap();
     let branch = pull_request_env["BRANCH"].as_str().unwrap();
+    let branch = branch
+        .strip_suffix("${{ github.ref_name }}")
+        .unwrap()
+        .to_owned()
+        + "main";
     // Runs a job's own scripts in a fresh checkout, as GitHub would.
     let job = |name: &str, entry: &str| {
         let steps = workflow["jobs"][name]["steps"].as_array().unwrap().iter();
@@ -73,6 +78,7 @@ fn the_upkeep_workflow_opens_one_pull_request_with_the_changes_and_the_checks() 
             )
             .envs([
                 ("ENTRY", entry),
+                ("BRANCH", branch.as_str()),
                 ("RESULT", "failure"),
                 ("GITHUB_REF_NAME", "main"),
             ])
@@ -92,8 +98,10 @@ fn the_upkeep_workflow_opens_one_pull_request_with_the_changes_and_the_checks() 
     write(&project.path("temp/nothing-new"), "");
     job("update", "").exits(0);
     assert!(!project.path("temp/output").exists());
+    write(&project.path("temp/lock-fails"), "");
+    job("update", "").exits(1);
     sh(&project.path("temp"), "rm nothing-new");
-    job("update", "").exits(0);
+    job("update", "").exits(0).says("could not be locked");
     assert_eq!(project.read("temp/output"), "changed=true\n");
 
     let checks =

@@ -188,6 +188,7 @@ async fn verify_and_push(
             .push(context, locked, tagged_image, &report, args.dry_run)
             .await?;
         print_push(terminal, args, &push);
+        image.reference = format!("{}:{}", args.to, tagged_image.pushed_tag());
         summary = format!("{}@{}", image.reference, push.digest);
         publication = PublicationJson {
             published: !args.dry_run,

@@ -64,7 +64,7 @@ pub(super) fn workflow(subject: &WorkflowSubject) -> String {
     let lock = subject.cudabox_command("lock", update_flags);
     let build = subject.command_for_entry("build", &["--json"]);
     let path = path.trim_start_matches("./");
-    // Each recipe of a repository needs its own branch.
+    // Each recipe needs its own branch, and so does each branch that the workflow is run from.
     let id = Sha256::of(format!("{path}\0{}", overrides.join("\0"))).short();
     let entries: Vec<_> = recipes.iter().map(|recipe| job_name(recipe)).collect();
     // The given runners may be the only ones that reach the recipe's mirrors and indexes.
@@ -137,7 +137,7 @@ jobs:
       contents: write
       pull-requests: write
     env:
-      BRANCH: cudabox/update-{id}
+      BRANCH: cudabox/update-{id}-${{{{ github.ref_name }}}}
       TITLE: {title}
       ENTRIES: {entries}
       RESULT: ${{{{ needs.image.result }}}}

@@ -1,12 +1,19 @@
 # shellcheck shell=bash
 # The commands of the exported upkeep workflow. See `model/shell.rs` for how they are expanded.
 
+# An entry that cannot be locked stays as it was, and changes.md says so. The others go on.
 take_updates() {
     mkdir -p "$RUNNER_TEMP/update"
-    @lock@ >"$RUNNER_TEMP/update/changes.md"
+    status=0
+    @lock@ >"$RUNNER_TEMP/update/changes.md" || status=$?
     git add --all -- '*.lock'
-    git diff --cached >"$RUNNER_TEMP/update/lock.patch"
-    if [ -s "$RUNNER_TEMP/update/lock.patch" ]; then echo changed=true >>"$GITHUB_OUTPUT"; fi
+    git diff --cached --binary >"$RUNNER_TEMP/update/lock.patch"
+    if [ -s "$RUNNER_TEMP/update/lock.patch" ]; then
+      echo changed=true >>"$GITHUB_OUTPUT"
+      [ "$status" = 0 ] || echo "::warning::Some entries could not be locked, and stay as they were."
+    elif [ "$status" != 0 ]; then
+      exit "$status"
+    fi
 }
 
 # The result is kept even if the build fails, so that the pull request can say why.

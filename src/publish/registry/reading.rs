@@ -185,27 +185,20 @@ impl RegistryClient {
         Ok(bytes)
     }
 
-    /// Reads every page of a list. Returns `None` if the registry does not have the list.
-    async fn pages<T: DeserializeOwned>(&self, path: &str) -> Result<Option<Vec<T>>> {
+    /// Reads every page of a list. Returns `None` if the registry does not have the list, which
+    /// it shows by 404 or by an error that `means_absent` accepts.
+    async fn pages<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        means_absent: fn(&OciDistributionError) -> bool,
+    ) -> Result<Option<Vec<T>>> {
         let mut pages = Vec::new();
         let mut visited = HashSet::new();
         let mut url = self.reader.url(path);
         loop {
-            let read_page = async |_| {
-                let response = match self.request(Method::GET, &url).await {
-                    // The specification asks for 404 where an API is missing, but not every
-                    // registry follows it.
-                    Err(error) if matches!(http_status(&error), Some(400 | 405 | 406 | 501)) => {
-                        None
-                    }
-                    result => result?,
-                };
-                let Some(response) = response else {
-                    return Ok(None);
-                };
-                let link = next_link(response.headers());
-                let page: T = serde_json::from_slice(&body_of(response).await?)?;
-                Ok(Some((page, link)))
+            let read_page = async |_| match self.page::<T>(&url).await {
+                Err(error) if means_absent(&error) => Ok(None),
+                result => result,
             };
             let (page, link) = match self.with_retries("read", MAX_RETRIES, read_page).await? {
                 Some(page_and_link) => page_and_link,
@@ -229,6 +222,25 @@ impl RegistryClient {
         }
     }
 
+    /// Reads one page of a list, and its link to the next.
+    async fn page<T: DeserializeOwned>(&self, url: &Url) -> Attempt<Option<(T, Option<String>)>> {
+        let Some(response) = self.request(Method::GET, url).await? else {
+            return Ok(None);
+        };
+        let link = next_link(response.headers());
+        let page = serde_json::from_slice(&body_of(response).await?)?;
+        Ok(Some((page, link)))
+    }
+
+    /// Returns the error for a manifest or a blob that an image refers to, but that is gone.
+    pub fn lacks(&self, part: &str) -> Error {
+        Error::external(
+            Cause::NotPublished,
+            format!("cannot read {}: it lacks {part}", self.repository),
+            "publish the image again, and check the registry's rules for deleting old images",
+        )
+    }
+
     /// Returns the error for an answer that breaks the specification.
     pub fn bad_answer(&self, reason: &str) -> Error {
         Error::external(
@@ -245,7 +257,7 @@ impl RegistryClient {
             /// Some registries write `null` for an empty list.
             tags: Option<Vec<String>>,
         }
-        let pages = self.pages::<TagPage>("tags/list").await?;
+        let pages = self.pages::<TagPage>("tags/list", is_unsupported).await?;
         Ok(pages.map(|pages| {
             let tags = pages.into_iter().filter_map(|page| page.tags);
             tags.flatten().collect()
@@ -255,9 +267,27 @@ impl RegistryClient {
     /// Lists the artifacts that are attached to an image: those that the referrers API gives, or
     /// else those under the image's referrers tag.
     pub async fn referrers(&self, image: Digest) -> Result<Vec<Descriptor>> {
-        let pages = self
-            .pages::<OciIndex>(&format!("referrers/{image}"))
-            .await?;
+        self.list_referrers(image, is_unsupported).await
+    }
+
+    /// Like [`Self::referrers`], but takes a referrers API that refuses the login, or that answers
+    /// with no list, for a missing one. At worst, a file is then attached twice.
+    pub async fn referrers_for_attaching(&self, image: Digest) -> Result<Vec<Descriptor>> {
+        let is_unusable = |error: &OciDistributionError| {
+            is_unsupported(error)
+                || matches!(http_status(error), Some(401 | 403))
+                || matches!(error, OciDistributionError::JsonError(_))
+        };
+        self.list_referrers(image, is_unusable).await
+    }
+
+    async fn list_referrers(
+        &self,
+        image: Digest,
+        means_absent: fn(&OciDistributionError) -> bool,
+    ) -> Result<Vec<Descriptor>> {
+        let path = format!("referrers/{image}");
+        let pages = self.pages::<OciIndex>(&path, means_absent).await?;
         let mut indexes = pages.unwrap_or_default();
         // A registry may have gained the API after the image was published.
         if indexes.iter().all(|index| index.manifests.is_empty())
@@ -293,7 +323,7 @@ impl RegistryClient {
             Ok(Some(run_blocking(move || read(Box::new(reader))).await?))
         };
         let value = self.with_retries("read", MAX_RETRIES, pull).await?;
-        value.ok_or_else(|| self.bad_answer(&format!("it lacks the blob {}", descriptor.digest)))
+        value.ok_or_else(|| self.lacks(&format!("the blob {}", descriptor.digest)))
     }
 
     /// Downloads a small blob into memory, and checks its hash.
@@ -330,6 +360,11 @@ impl<R: Read> Read for CheckedBlobReader<R> {
         }
         Ok(count)
     }
+}
+
+/// The specification asks for 404 where an API is missing, but not every registry follows it.
+fn is_unsupported(error: &OciDistributionError) -> bool {
+    matches!(http_status(error), Some(400 | 405 | 406 | 501))
 }
 
 async fn body_of(mut response: Response) -> Attempt<Vec<u8>> {

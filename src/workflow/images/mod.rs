@@ -25,7 +25,7 @@ use crate::plan::lock::Lock;
 use crate::publish::{
     Digest, ImageRepository, PublishedImage, RegistryClient, VerificationStatus, sbom, shared_tag,
 };
-use crate::recipe::Base;
+use crate::recipe::{Base, Recipe};
 
 const MAX_PARALLEL_IMAGES: usize = 8;
 
@@ -104,7 +104,8 @@ impl ImageSearch<'_> {
             ),
             None => (
                 self.local().await?,
-                "Python and conda packages that a step or the base installed were not searched in",
+                "packages that come from a step, the base image or a build from source may be \
+                 missed in",
             ),
         };
         let mut images = Vec::new();
@@ -119,18 +120,21 @@ impl ImageSearch<'_> {
 
         let terminal = &self.context.terminal;
         if !foreign.is_empty() {
-            let message = format!(
-                "not listed, for lack of a lock that covers the whole image: {}",
-                some_names(&foreign)
-            );
-            terminal.emit(Finding::note(Cause::NotLocked, message));
+            let reason = "for lack of a readable lock that covers the whole image";
+            terminal.emit(if self.query.is_some() {
+                let message = format!("not searched, {reason}: {}", all_names(&foreign));
+                Finding::warning(Cause::NotLocked, message)
+            } else {
+                let message = format!("not listed, {reason}: {}", some_names(&foreign));
+                Finding::note(Cause::NotLocked, message)
+            });
         }
         let partly_searched = images.iter().filter(|image| image.is_partly_searched);
         let names: Vec<_> = partly_searched
             .map(|image| image.reference.clone())
             .collect();
         if !names.is_empty() {
-            let message = format!("{gap} {}", some_names(&names));
+            let message = format!("{gap} {}", all_names(&names));
             let fix = "the SBOM that `publish` attaches and `export sbom` writes has every package";
             terminal.emit(Finding::warning(Cause::NotLocked, message).with_fix(fix));
         }
@@ -199,8 +203,7 @@ impl ImageSearch<'_> {
                 packages.add_file(DPKG_STATUS, dpkg_status);
             }
             listed.matches = Some(query.find(&packages, &lock));
-            listed.is_partly_searched =
-                recipe.runs_commands() || matches!(recipe.base, Base::Image(_));
+            listed.is_partly_searched = may_have_unlisted_packages(&recipe, &lock);
         }
         Ok(Some(listed))
     }
@@ -225,15 +228,24 @@ impl ImageSearch<'_> {
         let find = async |tag: String| {
             let separator = if tag.contains(':') { '@' } else { ':' };
             let reference = format!("{repository}{separator}{tag}");
-            match PublishedImage::find(&registry, &tag).await? {
-                None if !is_whole_repository => Err(not_found()),
+            match PublishedImage::find(&registry, &tag).await {
+                Ok(None) if !is_whole_repository => Err(not_found()),
                 // A tag may be deleted while the repository is read.
-                images => Ok((reference, images.unwrap_or_default())),
+                Ok(None) => Ok(None),
+                Ok(Some(images)) => Ok(Some((reference, images))),
+                Err(error) if is_whole_repository => {
+                    self.unless_unreadable(&reference, Err(error))?;
+                    Ok(Some((reference, Vec::new())))
+                }
+                Err(error) => Err(error),
             }
         };
         let found = stream::iter(tags).map(find).buffered(MAX_PARALLEL_IMAGES);
         let found: Vec<_> = found.try_collect().await?;
-        let found: Vec<_> = (found.iter())
+        let without_image = (found.iter().flatten())
+            .filter(|(_, images)| images.is_empty())
+            .map(|(reference, _)| (reference.clone(), None));
+        let found: Vec<_> = (found.iter().flatten())
             .flat_map(|(reference, images)| images.iter().map(move |image| (reference, image)))
             .collect();
 
@@ -260,6 +272,7 @@ impl ImageSearch<'_> {
                     described[&image.descriptor.digest].clone(),
                 )
             })
+            .chain(without_image)
             .collect())
     }
 
@@ -287,15 +300,19 @@ impl ImageSearch<'_> {
         Ok(Some(listed))
     }
 
-    /// Turns the error of an unreadable recipe or lock, such as a later release's, into a warning.
-    /// A failure of Docker or the registry ends the command, so that no list is silently short.
+    /// Turns the error of an unreadable recipe or lock, such as a later release's, into a warning,
+    /// and likewise that of an image which has lost a part in the registry.
+    /// Any other failure of Docker or the registry ends the command, so no list is silently short.
     fn unless_unreadable(
         &self,
         reference: &str,
         listed: Result<Option<ListedImage>>,
     ) -> Result<Option<ListedImage>> {
         match listed {
-            Err(error) if error.exit_class != ExitClass::External => {
+            Err(error)
+                if error.exit_class != ExitClass::External
+                    || error.has_cause(Cause::NotPublished) =>
+            {
                 let warning =
                     Finding::warning(error.finding.cause, format!("in {reference}, {error}"));
                 self.context.terminal.emit(warning);
@@ -304,6 +321,19 @@ impl ImageSearch<'_> {
             listed => listed,
         }
     }
+}
+
+/// Returns whether an image may have packages that neither dpkg nor the lock lists with a version.
+/// Any step can bring some, since it may copy a whole environment.
+fn may_have_unlisted_packages(recipe: &Recipe, lock: &Lock) -> bool {
+    !recipe.steps.is_empty()
+        || matches!(recipe.base, Base::Image(_))
+        || !lock.folders.is_empty()
+        || lock.extensions.iter().any(|it| it.version.is_none())
+}
+
+fn all_names(names: &[String]) -> String {
+    join_words(BTreeSet::from_iter(names), "and")
 }
 
 /// Joins the first few names, and counts the rest.

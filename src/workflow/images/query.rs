@@ -157,7 +157,12 @@ impl PackageQuery {
                 }
             }
         };
-        normalize(name) == self.name && self.conditions.iter().all(holds)
+        // Debian 13 and Ubuntu 24.04 renamed many libraries, such as libssl3 to libssl3t64.
+        let comparable_name = |name: &str| match kind {
+            MatchKind::Deb => normalize(name).replace("t64", ""),
+            _ => normalize(name),
+        };
+        comparable_name(name) == comparable_name(&self.name) && self.conditions.iter().all(holds)
     }
 }
 
@@ -234,6 +239,20 @@ mod tests {
         }
         for text in ["", "<3", "a<", "a=>3", "a<3.*", "a b", "a~=3", "a<3 || a>4"] {
             assert!(text.parse::<PackageQuery>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_deb_is_found_with_or_without_t64() {
+        for (query, kind, name, expected) in [
+            ("libssl3", Deb, "libssl3t64", true),
+            ("libssl3t64", Deb, "libssl3", true),
+            ("libcurl3-gnutls", Deb, "libcurl3t64-gnutls", true),
+            ("libssl", Deb, "libssl3t64", false),
+            ("in", Wheel, "int64", false),
+        ] {
+            let parsed: PackageQuery = query.parse().unwrap();
+            assert_eq!(parsed.accepts(kind, name, "1"), expected, "{query}");
         }
     }
 

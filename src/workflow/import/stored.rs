@@ -4,7 +4,9 @@
 use super::{ImportJob, ImportSummary};
 use crate::host::{Context, Terminal};
 use crate::import::EmbeddedRecipe;
-use crate::model::{Cause, Finding, ImageRef, LogError, Result, escaped_json, strip_control_codes};
+use crate::model::{
+    Cause, Finding, ImageRef, LogError, Result, escaped_json, join_words, strip_control_codes,
+};
 use crate::plan::lock::Lock;
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
 use crate::workflow::stored_recipe::{self, RemoteImage};
@@ -35,11 +37,7 @@ impl ImportJob<'_> {
         let lock_path = Lock::path_for(self.out);
         files::refuse_to_overwrite(&lock_path, self.force)?;
 
-        // Building the recipe must not replace the image that it came from.
-        let name = stored.name.reference();
-        let keeps_name =
-            (name.repository(), name.tag()) != (reference.repository(), reference.tag());
-        let (yaml, omissions) = stored.restored_yaml(keeps_name);
+        let (yaml, omissions) = stored.restored_yaml();
         let mut text = format!("# Written by `cudabox import`: the recipe of {reference}.\n");
         for omission in &omissions {
             let comment = escaped_json(&strip_control_codes(omission));
@@ -59,8 +57,12 @@ impl ImportJob<'_> {
             let note = Finding::note(Cause::NotCarried, format!("not carried: {omission}"));
             terminal.emit(note.with_fix("take it from the project that the image was built from"));
         }
-        if recipe.runs_commands() || !recipe.checks.is_empty() {
-            let message = "the recipe has commands from the image, which `build` will run";
+        let keys = keys_to_review(&recipe);
+        if !keys.is_empty() {
+            let message = format!(
+                "the recipe has commands or files that the image's author chose, in {}",
+                join_words(keys, "and")
+            );
             let warning = Finding::warning(Cause::UntrustedRecipe, message);
             terminal.emit(warning.with_fix("read them first, unless you trust the image"));
         }
@@ -70,6 +72,26 @@ impl ImportJob<'_> {
             needs_as_is: lock.stack.as_is,
         }))
     }
+}
+
+/// Returns the keys by which a recipe runs its author's code, in a build or in a container.
+fn keys_to_review(recipe: &Recipe) -> Vec<&'static str> {
+    let image = &recipe.image;
+    let keys = [
+        ("`steps`", !recipe.steps.is_empty()),
+        (
+            "`stages`",
+            recipe.stages.iter().any(|it| !it.recipe.steps.is_empty()),
+        ),
+        ("`checks`", !recipe.checks.is_empty()),
+        ("`image.entrypoint`", image.entrypoint.is_some()),
+        ("`image.cmd`", image.cmd.is_some()),
+        ("`image.healthcheck`", image.healthcheck.is_some()),
+        ("`apt-sources`", !recipe.apt_sources.is_empty()),
+        ("`pip`", !recipe.extensions.is_empty()),
+    ];
+    let present = keys.into_iter().filter(|(_, is_present)| *is_present);
+    present.map(|(key, _)| key).collect()
 }
 
 /// Returns the image's recipe and lock, unless something was added after cudabox built it.

@@ -63,9 +63,19 @@ pub struct TaggedImage {
 }
 
 impl TaggedImage {
+    /// Returns the first tag that was asked for, which a push may leave as it is.
     pub fn first_tag(&self) -> &str {
-        let mut tags = self.tags.own.iter().chain(&self.tags.shared);
+        let ImageTags {
+            own, shared, held, ..
+        } = &self.tags;
+        let mut tags = own.iter().chain(shared).chain(held);
         tags.next().expect("an image has at least one tag")
+    }
+
+    /// Returns a tag that points to this very image once it is pushed.
+    pub fn pushed_tag(&self) -> &str {
+        let mut tags = self.tags.own.iter().chain(&self.tags.part);
+        tags.next().expect("an image has an own tag or a part tag")
     }
 }
 
@@ -152,7 +162,7 @@ impl<'a> PreparedPublish<'a> {
     }
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
-        let tags = self.tags.tags_of(locked)?;
+        let tags = self.tags.tags_of(locked, &self.registry).await?;
         let image = self.session.named_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in_image(&image)?;
         Ok(TaggedImage { image, tags })
@@ -170,7 +180,17 @@ impl<'a> PreparedPublish<'a> {
     ) -> Result<PushedImage> {
         let contents = build::image_contents(context, &tagged.image).await?;
         let unlisted_files = publish::report_unlisted_files(context, &contents).await?;
-        let ImageTags { own, part, .. } = &tagged.tags;
+        let ImageTags {
+            own, held, part, ..
+        } = &tagged.tags;
+        for tag in held {
+            let message = format!(
+                "{}:{tag} is for several architectures, and is not replaced by the {} image alone",
+                self.registry.repository, locked.recipe.arch
+            );
+            let fix = "give a --tag that is the same for all architectures, or one with `{arch}`";
+            (context.terminal).emit(Finding::warning(Cause::NotPublished, message).with_fix(fix));
+        }
         let upload = Upload {
             context,
             registry: &self.registry,
@@ -270,7 +290,7 @@ impl<'a> PreparedPublish<'a> {
             tags: &tagged.tags.own,
         };
         let mut plan = upload.dry_run().await?;
-        for tag in &tagged.tags.shared {
+        for tag in tagged.tags.shared.iter().chain(&tagged.tags.held) {
             let manifest =
                 shared_tag::manifest_for_arch(&self.registry, tag, locked.recipe.arch).await?;
             plan.tags.push(TagUpdate {

@@ -4,14 +4,14 @@
 //! only in `arch` are a family, and may share a tag. A part tag names one member's image, so that
 //! the job which publishes another member finds it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::host::Terminal;
 use crate::model::facts::Arch;
 use crate::model::{CacheKey, Cause, Error, Finding, LogError, Result, join_words};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::Lock;
-use crate::publish::{self, TagTemplate, shared_tag};
+use crate::publish::{self, RegistryClient, TagTemplate, shared_tag};
 use crate::recipe::Recipe;
 use crate::resolve::{self, RecipeLocks};
 use crate::workflow::matrix::Matrix;
@@ -39,7 +39,9 @@ pub struct ImageTags {
     /// The tags that point to this image alone.
     pub own: Vec<String>,
     pub shared: Vec<String>,
-    /// The image has a part tag if it has a shared one.
+    /// The tags that would be its own, but that point to an index and so are not moved.
+    pub held: Vec<String>,
+    /// The image has a part tag if it has a shared or a held one.
     pub part: Option<String>,
 }
 
@@ -47,6 +49,8 @@ pub struct TagPlan<'a> {
     templates: &'a [TagTemplate],
     /// The shared tags that a selected entry has.
     pub shared: Vec<SharedTag>,
+    /// The names of the entries whose family has other members.
+    entries_with_family: BTreeSet<String>,
 }
 
 /// Returns the values of the matrix that all members of the recipe's family have.
@@ -84,19 +88,31 @@ impl<'a> TagPlan<'a> {
         let mut plan = Self {
             templates,
             shared: Vec::new(),
+            entries_with_family: BTreeSet::new(),
         };
         let mut groups_by_tag = BTreeMap::<_, Vec<Vec<&Recipe>>>::new();
         for family in families.values() {
-            let members_by_tag = plan.tags_in_family(family, locks);
-            if templates.is_empty()
-                && members_by_tag.len() > 1
-                && family.iter().any(|it| is_selected(it))
-            {
-                let names = join_words(family.iter().filter_map(|it| it.entry_name()), "and");
-                let message =
-                    format!("{names} have different versions, so they share no default tag");
-                let fix = "pin the same versions, or give a --tag such as `{cuda.minor}-{profile}`";
-                terminal.emit(Finding::warning(Cause::NotPublished, message).with_fix(fix));
+            // A member that is not locked yet will probably get the versions of another. A tag that
+            // it would share must not be taken by one architecture.
+            let any_lock = family.iter().find_map(|member| locks.previous(member));
+            let members_by_tag =
+                plan.tags_in_family(family, |member| locks.previous(member).or(any_lock));
+            if family.len() > 1 {
+                let names = || family.iter().filter_map(|it| it.entry_name());
+                plan.entries_with_family.extend(names().map(String::from));
+                let with_equal_locks = plan.tags_in_family(family, |_| any_lock);
+                if count_shared(&members_by_tag) < count_shared(&with_equal_locks)
+                    && family.iter().any(|it| is_selected(it))
+                {
+                    let message = format!(
+                        "the locks of {} differ in a version or in their date, so a tag that has \
+                         it is not shared",
+                        join_words(names(), "and")
+                    );
+                    let fix =
+                        "lock the same versions, or give a --tag such as `{cuda.minor}-{profile}`";
+                    terminal.emit(Finding::warning(Cause::NotPublished, message).with_fix(fix));
+                }
             }
             for (tag, members) in members_by_tag {
                 groups_by_tag.entry(tag).or_default().push(members);
@@ -136,17 +152,14 @@ impl<'a> TagPlan<'a> {
     }
 
     /// Returns each tag that a member of the family has, with the members that have it.
-    fn tags_in_family<'r>(
+    fn tags_in_family<'r, 'l>(
         &self,
         family: &[&'r Recipe],
-        locks: &RecipeLocks,
+        lock_of: impl Fn(&'r Recipe) -> Option<&'l Lock>,
     ) -> BTreeMap<String, Vec<&'r Recipe>> {
         let mut members_by_tag = BTreeMap::<_, Vec<_>>::new();
-        for recipe in family {
-            // A member that is not locked yet will probably get the versions of another. A tag that
-            // it would share must not be taken by one architecture.
-            let any_lock = || family.iter().find_map(|member| locks.previous(member));
-            let Some(lock) = locks.previous(recipe).or_else(any_lock) else {
+        for &recipe in family {
+            let Some(lock) = lock_of(recipe) else {
                 continue;
             };
             let tags = if self.templates.is_empty() && family.len() > 1 {
@@ -158,13 +171,18 @@ impl<'a> TagPlan<'a> {
                 .ok_or_log("compute an entry's tags")
                 .unwrap_or_default()
             {
-                members_by_tag.entry(tag).or_default().push(*recipe);
+                members_by_tag.entry(tag).or_default().push(recipe);
             }
         }
         members_by_tag
     }
 
-    pub fn tags_of(&self, LockedRecipe { recipe, lock, .. }: &LockedRecipe) -> Result<ImageTags> {
+    /// Returns an image's tags. One architecture never takes a tag that points to an index.
+    pub async fn tags_of(
+        &self,
+        LockedRecipe { recipe, lock, .. }: &LockedRecipe,
+        registry: &RegistryClient,
+    ) -> Result<ImageTags> {
         let mut tags = ImageTags::default();
         for SharedTag { tag, members } in &self.shared {
             let is_own = |member: &&TagMember| Some(member.entry.as_str()) == recipe.entry_name();
@@ -173,14 +191,31 @@ impl<'a> TagPlan<'a> {
                 tags.part.clone_from(&member.part_tag);
             }
         }
-        tags.own = if self.templates.is_empty() && !tags.shared.is_empty() {
-            vec![publish::default_tag(recipe, lock, Some(recipe.arch))?]
-        } else {
-            publish::expand_tags(self.templates, recipe, lock)?
-        };
-        tags.own.retain(|tag| !tags.shared.contains(tag));
+        let has_family =
+            (recipe.entry_name()).is_some_and(|name| self.entries_with_family.contains(name));
+        let mut candidates = publish::expand_tags(self.templates, recipe, lock)?;
+        if self.templates.is_empty() && has_family {
+            candidates.push(publish::default_tag(recipe, lock, Some(recipe.arch))?);
+            candidates.dedup();
+        }
+        candidates.retain(|tag| !tags.shared.contains(tag));
+        for tag in candidates {
+            if has_family && shared_tag::is_index(registry, &tag).await? {
+                tags.held.push(tag);
+            } else {
+                tags.own.push(tag);
+            }
+        }
+        if tags.part.is_none() && !(tags.shared.is_empty() && tags.held.is_empty()) {
+            tags.part = Some(part_tag(recipe, lock)?);
+        }
         Ok(tags)
     }
+}
+
+fn count_shared(members_by_tag: &BTreeMap<String, Vec<&Recipe>>) -> usize {
+    let groups = members_by_tag.values();
+    groups.filter(|members| members.len() > 1).count()
 }
 
 /// Every job that has the same checkout and the same cudabox computes the same tag.

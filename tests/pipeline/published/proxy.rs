@@ -34,6 +34,8 @@ pub struct ProxyState {
     pub rate_limit: Option<(&'static str, u64)>,
     /// The next request whose `METHOD PATH` contains this text finds that its token has expired.
     pub token_expiry: Option<&'static str>,
+    /// The status with which the referrers API answers a page that is not JSON.
+    pub broken_referrers: Option<u16>,
     /// Each request as `METHOD PATH`, with the status of its answer.
     pub log: Vec<(String, u16)>,
     paused_until: Option<Instant>,
@@ -125,6 +127,10 @@ impl ProxyState {
             let challenge = format!(r#"Bearer realm="http://{host}/token",service="test""#);
             let response = response.status(401).header(WWW_AUTHENTICATE, challenge);
             response.body(Body::empty())
+        } else if let Some(status) = self.broken_referrers
+            && line.contains("/referrers/")
+        {
+            response.status(status).body("<html>".into())
         } else {
             return None;
         };
