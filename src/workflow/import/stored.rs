@@ -112,3 +112,26 @@ async fn unchanged_records(
         None => Ok(None),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_of_an_imported_recipe_is_pointed_out() {
+        for (keys, expected) in [
+            ("", None),
+            ("steps: [{run: date}]", Some("`steps`")),
+            ("image: {entrypoint: [date]}", Some("`image.entrypoint`")),
+            ("image: {cmd: [date]}", Some("`image.cmd`")),
+            (
+                "image: {healthcheck: {run: date}}",
+                Some("`image.healthcheck`"),
+            ),
+        ] {
+            let text = format!("os: ubuntu 24.04\ncuda: 12.9\n{keys}");
+            let recipe = Recipe::from_text("cudabox.yaml", &text).unwrap();
+            assert_eq!(keys_to_review(&recipe), Vec::from_iter(expected), "{keys}");
+        }
+    }
+}
