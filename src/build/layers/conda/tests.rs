@@ -100,8 +100,8 @@ fn install(extension: &str, archives: &[(Vec<u8>, bool)]) -> Result<Installed> {
         install_order,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().build();
-    let mut unpacker = Unpacker::new(store.clone(), Default::default());
-    let linked = runtime.unwrap().block_on(layers.link(&mut unpacker))?;
+    let unpacker = Unpacker::new(store.clone(), Default::default());
+    let linked = runtime.unwrap().block_on(layers.link(&unpacker))?;
 
     let mut files = BTreeMap::<String, String>::new();
     for layer in linked.layers() {
