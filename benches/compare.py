@@ -64,6 +64,8 @@ class Builders:
         (self.folder / "cudabox.yaml").write_text(head + recipe)
 
     def build(self, command: Command, tag: str) -> Cost:
+        # Otherwise this build would pay for writing the files of the one before to disk.
+        os.sync()
         spent = measure(command)
         words = [self.docker, "image", "inspect", "--format={{.Id}}", tag]
         self.image_ids.append(subprocess.check_output(words, text=True).strip())
@@ -153,23 +155,24 @@ def torch_cold(builders: Builders) -> Generator[Row, None, Row]:
     """Also returns the row of the cold builds."""
     values = torch_peer_values(builders)
     build = builders.build_with_cudabox(TORCH)
-    peer = builders.build_peer("torch", "--no-cache", **values)
-    cold = row("torch: all cold, s", seconds(build), peer)
-    yield cold
-    yield builders.sizes("torch")
-    yield builders.cache_size("torch")
-    yield row("torch: peak memory, MB", build.megabytes, None)
+    cache = builders.cache_size("torch")
 
     layout = builders.folder / "layout"
+    os.sync()
     export = measure(builders.cudabox("export", "oci", f"--out={layout}"))
-    yield row("torch: export oci, beside the peer's build, s", seconds(export), peer)
     blobs = list(layout.glob("blobs/sha256/*"))
-    size = sum(it.stat().st_size for it in blobs)
-    yield row("torch: compressed size, GB", size / 1e9, None)
+    compressed_size = sum(it.stat().st_size for it in blobs)
     # A later command must compress the layers again.
     for blob in blobs:
         (cached_files() / blob.name).unlink(missing_ok=True)
     shutil.rmtree(layout)
+
+    peer = builders.build_peer("torch", "--no-cache", **values)
+    cold = row("torch: all cold, s", seconds(build), peer)
+    yield from [cold, builders.sizes("torch"), cache]
+    yield row("torch: peak memory, MB", build.megabytes, None)
+    yield row("torch: export oci, beside the peer's build, s", seconds(export), peer)
+    yield row("torch: compressed size, GB", compressed_size / 1e9, None)
     return cold
 
 
@@ -223,6 +226,7 @@ def publish(builders: Builders, cold: Row) -> Iterator[Row]:
     """
     with loopback_registry(builders.folder) as registry:
         flags = [f"--to={registry}/ours", "--allow-untested"]
+        os.sync()
         ours = seconds(measure(builders.cudabox("publish", *flags)))
         checks = seconds(measure(builders.cudabox("verify")))
         yield row("torch: verify, s", checks, None)

@@ -6,8 +6,8 @@ its apt packages have a fix. The update is made here: a mirror on loopback forwa
 one, and serves its own security suite with newer versions of real packages.
 
 `torch` needs 60 GB of disk, and the variables CUDABOX_UBUNTU_MIRROR, CUDABOX_NVIDIA_MIRROR,
-CUDABOX_PYTHON_INDEX and CUDABOX_KEYRING. `small` is a quick trial on a bootstrapped Debian, and has
-no peer. Both need gpg and dpkg-deb. Sizes are those of uncompressed layers.
+CUDABOX_PYTHON_INDEX and CUDABOX_KEYRING. `wheels` takes CUDA and torch from PyPI on Debian 12, and
+needs 30 GB. Both need gpg and dpkg-deb. Sizes are those of uncompressed layers.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import lzma
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -32,7 +33,11 @@ import planning
 from compare import TORCH, Builders, print_rows, seconds
 from planning import Row, measure, row
 
-SMALL = "os: debian 12\ncuda: {version: 13.0, from: wheels, profile: compiler}\n"
+WHEELS = """\
+os: debian 12
+cuda: {version: 13.0, from: wheels, profile: compiler}
+frameworks: {torch: 2.11}
+"""
 
 
 @dataclass
@@ -54,9 +59,9 @@ IMAGES = {
         "archive/dists/noble-security",
         ("libssl3t64", "libpython3.12-stdlib"),
     ),
-    "small": Image(
-        SMALL,
-        "bootstrap",
+    "wheels": Image(
+        WHEELS,
+        "debian:12",
         "CUDABOX_DEBIAN_MIRROR",
         "archive-security/dists/bookworm-security",
         ("libc6", "libpython3.11-stdlib"),
@@ -224,12 +229,17 @@ def benchmark(name: str, builders: Builders) -> Iterator[Row]:
     os.environ |= {image.mirror_variable: overlay.url, "CUDABOX_KEYRING": str(keyring)}
     builders.build_with_cudabox(image.recipe)
 
-    peer = None
     if name == "torch":
         shutil.copy(own_keys or keyring, builders.folder / "context/keys.asc")
         names = ["NVIDIA_MIRROR", "PYTHON_INDEX"]
         values = {it: os.environ[f"CUDABOX_{it}"] for it in names}
         peer = builders.build_peer(name, "--no-cache", UBUNTU_MIRROR=mirror, **values)
+    else:
+        authorities = ssl.get_default_verify_paths().cafile
+        certificates = builders.folder / "context/certificates.pem"
+        shutil.copy(authorities or "/etc/ssl/certs/ca-certificates.crt", certificates)
+        flags = ["--no-cache", "--build-arg=PIP_INDEX_URL"]
+        peer = builders.build_peer(name, *flags, DEBIAN_MIRROR=mirror)
 
     codename = overlay.suite.name.removesuffix("-security")
     files = pool_files(overlay.upstream, codename)
@@ -252,6 +262,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
     parser.add_argument("image", nargs="?", choices=list(IMAGES), default="torch")
+    parser.add_argument("--base", help="another image of the same system")
     parser.add_argument("--docker", default="docker", help="a client with BuildKit")
     parser.add_argument(
         "--alone", action="store_true", help="leave the peer's build out"
@@ -261,7 +272,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CUDABOX_CACHE"] = f"{folder}/cache"
         Path(folder, "context").mkdir()
-        base = IMAGES[args.image].base
+        base = args.base or IMAGES[args.image].base
         builders = Builders(
             args.binary, args.docker, base, Path(folder), not args.alone
         )

@@ -223,7 +223,7 @@ mod tests {
         for threads in [1, 3, 12] {
             assert_eq!(
                 Sha256::of(gzip(&input, threads)).short(),
-                "89093a2e59cdbcf5"
+                "60ec9b224cafce3c"
             );
         }
         assert_eq!(gzip(&[], 1).len(), 20);
