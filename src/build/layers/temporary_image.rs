@@ -28,6 +28,8 @@ pub struct TemporaryImage<'a> {
     labels: HashMap<String, String>,
     current: Option<DockerImage>,
     replaced: Vec<ImageId>,
+    /// Whether images may be removed during other requests, some of which then fail on Podman.
+    removes_in_background: bool,
     removals: Vec<BackgroundTask<()>>,
 }
 
@@ -58,6 +60,7 @@ impl<'a> TemporaryImage<'a> {
             labels: HashMap::from([label]),
             current: engine.inspect_image(&tag).await?,
             replaced: Vec::new(),
+            removes_in_background: !engine.is_podman().await?,
             tag,
         })
     }
@@ -99,6 +102,9 @@ impl<'a> TemporaryImage<'a> {
 
     /// Starts removing the images that had the tag before.
     pub fn begin_removing_replaced(&mut self) {
+        if !self.removes_in_background {
+            return;
+        }
         for id in self.replaced.drain(..) {
             let context = self.context.clone();
             self.removals.push(spawn_background(async move {
@@ -108,11 +114,14 @@ impl<'a> TemporaryImage<'a> {
         }
     }
 
-    pub async fn remove(mut self) -> Result<()> {
-        self.begin_removing_replaced();
+    pub async fn remove(self) -> Result<()> {
+        let engine = self.context.engine().await?;
         try_join_all(self.removals).await?;
+        for id in self.replaced.iter().rev() {
+            engine.remove_untagged(id).await;
+        }
         if self.current.is_some() {
-            self.context.engine().await?.untag(&self.tag).await;
+            engine.untag(&self.tag).await;
         }
         Ok(())
     }

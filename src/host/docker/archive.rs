@@ -7,6 +7,7 @@ use bollard::query_parameters::{ImportImageOptionsBuilder, ListImagesOptionsBuil
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::podman::despite_removals;
 use super::upload::upload;
 use super::{DockerImage, Engine, ImageId, TarWriter};
 use crate::host::store::run_blocking;
@@ -70,9 +71,7 @@ impl Engine {
         let options = ListImagesOptionsBuilder::new()
             .filters(&[("label", vec![label])].into())
             .build();
-        let listed = self
-            .docker
-            .list_images(Some(options))
+        let listed = despite_removals(|| self.docker.list_images(Some(options.clone())))
             .await
             .map_err(|error| self.api_error("list images", &error))?;
         let inspected = stream::iter(listed)

@@ -47,7 +47,8 @@ pub struct DockerImage {
 impl Engine {
     /// Returns the image with this name, or `None` if Docker does not have all of it.
     pub async fn inspect_image(&self, reference: &ImageRef) -> Result<Option<DockerImage>> {
-        let details = match self.docker.inspect_image(reference.as_str()).await {
+        let inspect = || self.docker.inspect_image(reference.as_str());
+        let details = match podman::despite_removals(inspect).await {
             Err(error) if is_not_found(&error) || is_incomplete_image(&error) => {
                 debug!("Docker does not have the image {reference}: {error}");
                 return Ok(None);

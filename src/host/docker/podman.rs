@@ -1,15 +1,36 @@
 //! Recognises Podman, which serves Docker's API with some differences.
 
+use std::time::Duration;
+
+use backon::{ConstantBuilder, Retryable};
+use bollard::errors::Error as ApiError;
 use futures::TryStreamExt;
 use serde_json::Value;
 
-use super::Engine;
+use super::{Engine, is_not_found};
 use crate::model::{ImageRef, LogError, Result};
 
 pub(super) const ROOTFUL_PODMAN_SOCKET: &str = "/run/podman/podman.sock";
 
 /// Podman's major and minor version.
 pub(super) type PodmanVersion = (u32, u32);
+
+/// Repeats a request about images if it fails because another image was removed meanwhile. Podman
+/// reads all its images to find the parent of one.
+pub(super) async fn despite_removals<T, Request>(
+    request: impl FnMut() -> Request,
+) -> Result<T, ApiError>
+where
+    Request: Future<Output = Result<T, ApiError>>,
+{
+    let backoff = ConstantBuilder::new().with_delay(Duration::from_millis(200));
+    let is_race = |error: &ApiError| {
+        let text = error.to_string();
+        !is_not_found(error)
+            && (text.contains("image not known") || text.contains("layer not known"))
+    };
+    request.retry(backoff).when(is_race).await
+}
 
 impl Engine {
     /// Returns whether the engine is Podman.
