@@ -121,6 +121,7 @@ impl<'a> ImageLoader<'a> {
         }
 
         let image = result?;
+        tracing::debug!(layers = layers.len(), "loaded {tag} into Docker");
         self.known_layer_lists().push(layers.to_vec());
         self.context.record_image(&image.id, tag).await?;
         store.put_record(config_key(&image.id), &String::from_utf8_lossy(config))?;

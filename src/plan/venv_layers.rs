@@ -4,7 +4,10 @@
 //! The stack is the set of versions chosen for a recipe: OS, CUDA, cuDNN, Python and frameworks.
 
 use super::Layer;
-use super::layers::{DuplicateLibraries, LayerSpec, wheel_libraries_layer};
+use super::layers::{
+    CUDNN_LAYER, DuplicateLibraries, LayerSpec, WHEEL_LIBRARIES_LAYER, cudnn_wheel,
+    wheel_libraries_layer,
+};
 use super::lock::Wheel;
 use crate::check::Stack;
 use crate::model::facts::Framework;
@@ -121,6 +124,26 @@ pub fn split(environment: &Layer, stack: &Stack) -> Vec<Layer> {
         layers.insert(last.map_or(0, |position| position + 1), script);
     }
     layers
+}
+
+/// Moves the commands that link cuDNN's wheel into the script that follows CUDA's wheels. That saves
+/// a container, and they need not run again when another Python package changes.
+pub fn link_cudnn_with_other_libraries(layers: &mut Vec<Layer>, stack: &Stack) {
+    let position = |name| layers.iter().position(|layer| layer.spec.name == name);
+    let (Some(script), Some(links)) = (position(WHEEL_LIBRARIES_LAYER), position(CUDNN_LAYER))
+    else {
+        return;
+    };
+    // A cuDNN that is not a framework's comes before the script, and `install-last` after it.
+    let is_cudnn = |wheel: &Wheel| wheel.name.as_ref() == cudnn_wheel(stack);
+    let mut later_wheels = layers[script..].iter().flat_map(|layer| &layer.wheels);
+    if links < script || later_wheels.any(is_cudnn) {
+        return;
+    }
+    let links = layers.remove(links).spec;
+    let script = &mut layers[script].spec;
+    script.title += ", and links to cuDNN's wheel";
+    script.after_wheels.extend(links.after_wheels);
 }
 
 impl Layer {

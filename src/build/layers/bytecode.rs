@@ -9,6 +9,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::convert::identity;
 use std::io::{self, Read, Seek};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::channel::{mpsc, oneshot};
@@ -20,19 +21,18 @@ use super::unpack::{PackageLayer, UnpackJob, UnpackOutput};
 use super::wheel::write_new_ancestors;
 use crate::build::inputs::append_text;
 use crate::formats::tar_entries::{self, TarEntry};
-use crate::host::Context;
-use crate::host::docker::{
-    Container, ExecOptions, ImageId, NetworkAccess, TarWriter, step_failure, upload_error,
-};
+use crate::host::docker::{BuildContainer, ExecOptions, TarWriter, step_failure, upload_error};
 use crate::host::store::Store;
 use crate::model::shell::shell;
 use crate::model::{CacheKey, IoContext, LogError, OutputTail, Result};
 use crate::plan::dockerfile::cached::MOUNT_DIR;
 
 /// The compilation of one task's modules.
-pub struct BytecodeJob {
-    /// An image that has the environment's Python. Its other files do not affect the result.
-    pub image: ImageId,
+pub struct BytecodeJob<'a> {
+    /// A container that has the environment's Python. Its other files do not affect the result.
+    pub container: SharedContainer<'a>,
+    /// The key of the task, which names the job's own folder in the container.
+    pub task: CacheKey,
     /// The variables for Python, each as `NAME=VALUE`.
     pub env: Vec<String>,
     pub python_dir: &'static str,
@@ -54,8 +54,11 @@ fn is_module(path: &[u8], site_packages: &str) -> bool {
     path.starts_with(site_packages.as_bytes()) && path.ends_with(b".py")
 }
 
-/// A layer of bytecode, and the container that made it, which Docker is removing.
-pub type Bytecode<'a> = (UnpackOutput, Container<'a>);
+/// A container with a volume at [`MOUNT_DIR`], which several jobs use. They write only there.
+pub type SharedContainer<'a> = Rc<BuildContainer<'a>>;
+
+/// A layer of bytecode, and the container that made it.
+pub type Bytecode<'a> = (UnpackOutput, SharedContainer<'a>);
 
 /// The compilations that have started before their tasks, by the keys of those tasks.
 pub struct Compilations<'a> {
@@ -78,11 +81,11 @@ impl<'a> Compilations<'a> {
         self.results.contains_key(&task)
     }
 
-    pub fn start(&mut self, context: &'a Context, task: CacheKey, job: BytecodeJob) {
+    pub fn start(&mut self, store: &'a Store, job: BytecodeJob<'a>) {
         let (sender, receiver) = oneshot::channel();
-        self.results.insert(task, receiver);
+        self.results.insert(job.task, receiver);
         let work = async move {
-            if sender.send(job.run(context).await).is_err() {
+            if sender.send(job.run(store).await).is_err() {
                 tracing::debug!("no task needs the compiled bytecode");
             }
         };
@@ -91,32 +94,30 @@ impl<'a> Compilations<'a> {
             .log_error("start a compilation");
     }
 
-    /// Waits for a task's compilation. Returns `None` if it was not started or has failed, as it
-    /// does if its image is replaced before its container starts.
-    pub async fn finish(&mut self, task: CacheKey) -> Option<Bytecode<'a>> {
+    /// Waits for a task's compilation. Returns `None` if it was not started.
+    pub async fn finish(&mut self, task: CacheKey) -> Option<Result<Bytecode<'a>>> {
         let result = self.results.remove(&task)?.await;
-        let result = result.ok_or_log("wait for a compilation")?;
-        result.ok_or_log("compile modules ahead of their task")
+        result.ok_or_log("wait for a compilation")
     }
 }
 
-impl BytecodeJob {
+impl<'a> BytecodeJob<'a> {
     /// Compiles the modules. The result has no payload if none of them compiles.
-    pub async fn run(self, context: &Context) -> Result<Bytecode<'_>> {
-        let engine = context.engine().await?;
-        let container = engine
-            .start_build_container(&self.image, Some(MOUNT_DIR), NetworkAccess::None)
-            .await?;
+    pub async fn run(self, store: &Store) -> Result<Bytecode<'a>> {
+        let container = self.container;
         let wheels = try_join_all(self.wheels).await?;
-        let store = context.store.clone();
-        let send =
-            move |tar: &mut TarWriter| send_inputs(tar, &store, &wheels, &self.site_packages);
+        let folder = format!("{MOUNT_DIR}/{}", self.task);
+        let (owned_store, name) = (store.clone(), self.task.to_string());
+        let send = move |tar: &mut TarWriter| {
+            send_inputs(tar, &name, &owned_store, &wheels, &self.site_packages)
+        };
         container.upload_tar(MOUNT_DIR, send).await?;
+        tracing::debug!("sent the modules to compile");
 
         let script = shell!(
             "packages.sh",
             compile_sent_modules,
-            folder = MOUNT_DIR,
+            folder = folder,
             python_dir = self.python_dir
         )
         .text();
@@ -135,21 +136,22 @@ impl BytecodeJob {
             return Err(step_failure("Python's bytecode", &script, &status, &output));
         }
 
-        let store = context.store.clone();
-        let command = shell!("packages.sh", archive_bytecode, folder = MOUNT_DIR).text();
+        let store = store.clone();
+        let command = shell!("packages.sh", archive_bytecode, folder = folder).text();
         let read = move |archive: &mut dyn Read| write_layer(archive, &store);
         let payload = container.pipe(Vec::new(), &command, read).await?;
         let output = UnpackOutput {
             payload,
             ..UnpackOutput::default()
         };
-        Ok((output, container.begin_removal()))
+        Ok((output, container))
     }
 }
 
-/// Writes the inputs of `compile_sent_modules`.
+/// Writes the inputs of `compile_sent_modules` into `folder`.
 fn send_inputs(
     tar: &mut TarWriter,
+    folder: &str,
     store: &Store,
     wheels: &[Arc<UnpackOutput>],
     site_packages: &str,
@@ -164,17 +166,20 @@ fn send_inputs(
         if list.len() == count_before {
             continue;
         }
-        let layer = output.open(store, &payload.layer)?;
-        copy_modules(layer, tar, site_packages).map_err(upload_error)?;
+        let layer = store.open(&payload.layer, "an unpacked package")?;
+        copy_modules(layer, tar, &format!("{folder}/sources/"), site_packages)
+            .map_err(upload_error)?;
     }
     let list = String::from_utf8_lossy(&nul_terminated(list)).into_owned();
-    append_text(tar, "modules", &list, false)?;
-    append_text(tar, "compile.py", include_str!("compile_modules.py"), false)
+    append_text(tar, &format!("{folder}/modules"), &list, false)?;
+    let script = include_str!("compile_modules.py");
+    append_text(tar, &format!("{folder}/compile.py"), script, false)
 }
 
 fn copy_modules(
     layer: impl Read + Seek,
     tar: &mut TarWriter,
+    prefix: &str,
     site_packages: &str,
 ) -> io::Result<()> {
     for entry in tar::Archive::new(layer).entries_with_seek()? {
@@ -182,7 +187,7 @@ fn copy_modules(
         let path = entry.path_bytes().into_owned();
         if is_module(&path, site_packages) && entry.header().entry_type().is_file() {
             // The entry has the mtime that the module has in the image, which bytecode records.
-            TarEntry::file([b"sources/", &path[..]].concat(), entry.size(), false)
+            TarEntry::file([prefix.as_bytes(), &path].concat(), entry.size(), false)
                 .write(tar.get_mut(), entry)?;
         }
     }

@@ -10,7 +10,6 @@ use super::library_files::LibraryFiles;
 use super::runner::TaskRunner;
 use super::snapshotter::{container_read_error, nul_terminated};
 use super::wheel::WheelGroup;
-use crate::host::docker::NetworkAccess;
 use crate::host::store::run_blocking;
 use crate::model::shell::shell;
 use crate::model::{Blob, Result};
@@ -88,17 +87,10 @@ impl TaskRunner<'_, '_> {
     /// Returns the output of `sha256sum` for some of the image's files. `sizes_and_paths`
     /// alternates a size and a path, and a file is hashed only if it has that size.
     async fn hash_image_files(&mut self, sizes_and_paths: Vec<String>) -> Result<String> {
-        let engine = self.request.context.engine().await?;
-        let image = self.stack.load_unfinished(&[]).await?;
-        let container = engine
-            .start_build_container(&image, None, NetworkAccess::None)
-            .await?;
+        let container = self.stack.shared_container().await?;
         let command = shell!("packages.sh", hash_files_of_size).text();
         let read = |output: &mut dyn Read| io::read_to_string(output).map_err(container_read_error);
-        let checksums = container
-            .pipe(nul_terminated(sizes_and_paths), &command, read)
-            .await?;
-        self.stack.pending_removals.push(container.begin_removal());
-        Ok(checksums)
+        let input = nul_terminated(sizes_and_paths);
+        container.pipe(input, &command, read).await
     }
 }

@@ -8,6 +8,7 @@
 //! A `Blob` is the hash and size of a file, not its content.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use indicatif::ProgressBar;
@@ -208,9 +209,8 @@ impl<'a> TaskRunner<'a, '_> {
             .start_container(&[], &TaskScript::default(), None, NetworkAccess::None)
             .await?;
         let before = std::mem::take(&mut snapshotter.before);
-        self.stack
-            .pending_removals
-            .extend(snapshotter.begin_removal());
+        let (container, _) = snapshotter.into_containers();
+        self.stack.pending_removals.push(container.begin_removal());
         Ok(before)
     }
 
@@ -244,7 +244,7 @@ impl<'a> TaskRunner<'a, '_> {
         let expects_comparison =
             matches!(self.task.kind, TaskKind::Packages(_)) && !script.commands.is_empty();
         let context = self.request.context;
-        Snapshotter::start(
+        let snapshotter = Snapshotter::start(
             context,
             image,
             volume,
@@ -253,7 +253,9 @@ impl<'a> TaskRunner<'a, '_> {
             mtimes,
             expects_comparison,
         )
-        .await
+        .await;
+        self.stack.remove_unused();
+        snapshotter
     }
 
     pub(super) async fn run_script(
@@ -338,9 +340,15 @@ impl<'a> TaskRunner<'a, '_> {
             _ => None,
         };
         let (output, tree) = snapshotter.commit(split, timing).await?;
-        self.stack
-            .pending_removals
-            .extend(snapshotter.begin_removal());
+        let (container, original) = snapshotter.into_containers();
+        self.stack.pending_removals.extend(original);
+        // Wheels need a container only to read its files and to run its Python.
+        let next_kind = self.later_tasks.first().map(|task| &task.kind);
+        if let (TaskKind::Packages(_), Some(TaskKind::Wheels(..))) = (&self.task.kind, next_kind) {
+            self.stack.next_container = Some(Rc::new(container));
+        } else {
+            self.stack.pending_removals.push(container.begin_removal());
+        }
         self.stack.tree = Some(tree);
         Ok(output)
     }

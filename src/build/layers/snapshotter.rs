@@ -98,6 +98,7 @@ impl<'a> Snapshotter<'a> {
             OptionFuture::from(original)
         );
         let (container, original) = (container?, original.transpose()?);
+        tracing::debug!("started a build container");
         if let Some(touch_script) = mtimes
             .map(MtimeOverrides::touch_script)
             .filter(|script| !script.is_empty())
@@ -133,6 +134,7 @@ impl<'a> Snapshotter<'a> {
                 list_files(&container, volume).await?
             }
         };
+        tracing::debug!("sent the script's inputs, and listed the container's files");
         Ok(Self {
             context,
             image,
@@ -143,10 +145,10 @@ impl<'a> Snapshotter<'a> {
         })
     }
 
-    /// Starts removing the containers. Dropping the result waits for that.
-    pub fn begin_removal(self) -> impl Iterator<Item = Container<'a>> {
-        let containers = [self.container].into_iter().chain(self.original);
-        containers.map(BuildContainer::begin_removal)
+    /// Returns the script's container, and starts removing the other. Dropping that waits for it.
+    pub fn into_containers(self) -> (BuildContainer<'a>, Option<Container<'a>>) {
+        let original = self.original.map(BuildContainer::begin_removal);
+        (self.container, original)
     }
 
     /// Returns the layers of the container's changes, and the new listing of its files.
@@ -157,6 +159,11 @@ impl<'a> Snapshotter<'a> {
     ) -> Result<(TaskOutput, FileTree)> {
         let after = list_files(&self.container, self.volume).await?;
         let mut changes = after.changes_since(&self.before);
+        tracing::debug!(
+            written = changes.written.len(),
+            unconfirmed = changes.unconfirmed.len(),
+            "listed the script's changes"
+        );
         self.confirm_changes(&mut changes).await?;
         let is_in_etc_var_layer = |path: &[u8]| {
             matches!(split, LayerSplit::SeparateEtcAndVar)

@@ -12,6 +12,7 @@ use std::rc::Rc;
 use bollard::models::ImageConfig;
 use serde::{Deserialize, Serialize};
 
+use super::bytecode::SharedContainer;
 use super::mtimes::MtimeOverrides;
 use super::order::{LayerOrder, blobs};
 use super::preloader::{KnownLayers, Preloader};
@@ -24,10 +25,11 @@ use crate::build::contents::diff_ids;
 use crate::build::loader::ImageLoader;
 use crate::build::{BuildRequest, KEY_LABEL, log_lookup};
 use crate::host::Context;
-use crate::host::docker::{Container, DockerImage, ImageId};
+use crate::host::docker::{BuildContainer, Container, DockerImage, ImageId, NetworkAccess};
 use crate::host::store::run_blocking;
 use crate::model::{Blob, CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result, Sha256};
 use crate::plan::ImagePlan;
+use crate::plan::dockerfile::cached::MOUNT_DIR;
 
 /// The layer count above which layers are merged. It leaves a few for images built on this one.
 pub const MAX_LAYERS_BEFORE_MERGING: usize = MAX_LAYERS - 5;
@@ -78,8 +80,11 @@ pub struct LayerStack<'a> {
     unfinished: TemporaryImage<'a>,
     /// The listing of the files in these layers, if the last task produced one.
     pub tree: Option<FileTree>,
-    /// The containers that tasks have finished with. Docker removes them while it loads the next
-    /// image.
+    /// A running container that has exactly the stack's files.
+    container: Option<SharedContainer<'a>>,
+    /// The container in which the running task has made its layers. It becomes `container`.
+    pub next_container: Option<SharedContainer<'a>>,
+    /// The containers that tasks have finished with. Docker removes them while it starts the next.
     pub pending_removals: Vec<Container<'a>>,
 }
 
@@ -132,6 +137,8 @@ impl<'a> LayerStack<'a> {
             loader,
             unfinished: TemporaryImage::for_scripts(request).await?,
             tree: None,
+            container: None,
+            next_container: None,
             pending_removals: Vec::new(),
         })
     }
@@ -217,6 +224,9 @@ impl<'a> LayerStack<'a> {
 
     /// Adds a task's layers to the stack.
     pub async fn push(&mut self, task: &Task, output: &TaskOutput) -> Result<()> {
+        if let Some(outdated) = std::mem::replace(&mut self.container, self.next_container.take()) {
+            self.release(outdated);
+        }
         if task.is_local() {
             self.local_start = Some(self.diff_ids().len());
         }
@@ -320,14 +330,40 @@ impl<'a> LayerStack<'a> {
         let layers = ids_of(&self.preloaded_layers(extra_layers).await?);
         let working_dir = self.image_config.working_dir.clone();
         let loaded = self.unfinished.load(&mut self.loader, &layers, working_dir);
-        let image = loaded.await;
+        loaded.await
+    }
+
+    /// Returns a container of the stack's files, in which nothing may change them.
+    pub async fn shared_container(&mut self) -> Result<SharedContainer<'a>> {
+        if let Some(container) = &self.container {
+            return Ok(container.clone());
+        }
+        let image = self.load_unfinished(&[]).await?;
+        let engine = self.context.engine().await?;
+        let starting = engine.start_build_container(&image, Some(MOUNT_DIR), NetworkAccess::None);
+        let container = Rc::new(starting.await?);
+        self.remove_unused();
+        Ok(self.container.insert(container).clone())
+    }
+
+    /// Starts removing a container, unless another job still uses it.
+    pub fn release(&mut self, container: SharedContainer<'a>) {
+        let unused = Rc::into_inner(container).map(BuildContainer::begin_removal);
+        self.pending_removals.extend(unused);
+    }
+
+    /// Waits until the finished containers are gone, and starts removing their images. That takes
+    /// no time once another container has started, because both wait for one sync of Docker's disk.
+    pub fn remove_unused(&mut self) {
         self.pending_removals.clear();
         self.unfinished.begin_removing_replaced();
-        image
     }
 
     /// Loads the final image into Docker, labelled with `key`.
     pub async fn finish(mut self, key: CacheKey) -> Result<DockerImage> {
+        if let Some(container) = self.container.take() {
+            self.release(container);
+        }
         let mut image_config = self.image_config.clone();
         image_config.env = Some(config::environment(
             &image_config,

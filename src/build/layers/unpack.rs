@@ -5,9 +5,8 @@
 //! unit of a build, such as installing a group of packages, whose layers are cached together.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
+use std::io;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-use std::io::{self, BufReader};
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -48,9 +47,6 @@ pub struct UnpackOutput {
     /// What each conda package installs. The payload's `files` are then left empty.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conda_packages: Vec<LinkedPackage>,
-    /// Whether this process wrote the files, so that their hashes need not be checked.
-    #[serde(skip)]
-    pub is_new: bool,
 }
 
 /// A layer that depends only on its packages, and the paths in it.
@@ -122,10 +118,8 @@ impl Unpacker {
                     },
                 };
                 store.put_record(key, &output)?;
-                Ok(Arc::new(UnpackOutput {
-                    is_new: true,
-                    ..output
-                }))
+                tracing::debug!("unpacked {}", input.names());
+                Ok(Arc::new(output))
             })
             .await
         };
@@ -135,19 +129,6 @@ impl Unpacker {
             .entry(key)
             .or_insert_with(|| store::spawn_background(work))
             .clone()
-    }
-}
-
-impl UnpackOutput {
-    /// Opens the output's layer or its stripped deb.
-    pub fn open(&self, store: &Store, blob: &Blob) -> Result<BufReader<File>> {
-        if !self.is_new {
-            return store.open(blob, "an unpacked package");
-        }
-        let path = store.path(&blob.sha256);
-        File::open(&path)
-            .map(BufReader::new)
-            .io_context("read", &path)
     }
 }
 

@@ -23,7 +23,7 @@ use crate::host::docker::NetworkAccess;
 use crate::model::{Blob, CacheKey, Result};
 use crate::plan::layers::DuplicateLibraries;
 
-impl TaskRunner<'_, '_> {
+impl<'a> TaskRunner<'a, '_> {
     /// Unpacks wheels into layers and compiles their modules, or else installs them with pip.
     pub(super) async fn install_wheels(
         &mut self,
@@ -70,20 +70,25 @@ impl TaskRunner<'_, '_> {
                 && !self.compilations.has(task.key)
             {
                 let job = self.bytecode_job(task, groups).await?;
-                self.compilations.start(self.request.context, task.key, job);
+                self.compilations.start(&self.request.context.store, job);
             }
         }
         Ok(())
     }
 
-    async fn bytecode_job(&mut self, task: &Task, groups: &[WheelGroup]) -> Result<BytecodeJob> {
+    async fn bytecode_job(
+        &mut self,
+        task: &Task,
+        groups: &[WheelGroup],
+    ) -> Result<BytecodeJob<'a>> {
         let unpack = |group: &WheelGroup| self.unpacker.start(UnpackInput::Wheels(group.clone()));
         Ok(BytecodeJob {
             wheels: groups.iter().map(unpack).collect(),
             env: self.environment(&task.script, NetworkAccess::None),
             python_dir: self.request.plan.python_dir,
             site_packages: site_packages(groups),
-            image: self.stack.load_unfinished(&[]).await?,
+            task: task.key,
+            container: self.stack.shared_container().await?,
         })
     }
 
@@ -96,14 +101,14 @@ impl TaskRunner<'_, '_> {
         let folder = site_packages(groups);
         let has_modules = |payload| bytecode::modules(payload, &folder).next().is_some();
         let (bytecode, container) = match self.compilations.finish(self.task.key).await {
-            Some(compiled) => compiled,
+            Some(compiled) => compiled?,
             None if payloads(unpacked).any(has_modules) => {
                 let job = self.bytecode_job(self.task, groups).await?;
-                job.run(self.request.context).await?
+                job.run(&self.request.context.store).await?
             }
             None => return Ok(None),
         };
-        self.stack.pending_removals.push(container);
+        self.stack.release(container);
         Ok(Some(Arc::new(bytecode)))
     }
 

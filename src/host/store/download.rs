@@ -71,6 +71,7 @@ impl Store {
         fs::create_dir_all(files::folder_of(&path))
             .and_then(|()| fs::rename(&partial, &path))
             .io_context("write", &path)?;
+        self.note_written(blob);
         debug!(sha256 = %blob.sha256, size = blob.size, "stored {from}");
         Ok(blob)
     }

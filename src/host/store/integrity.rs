@@ -3,8 +3,9 @@
 //!
 //! A `Blob` is the size and hash of a file, not its content.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 use std::{fs, io};
 
 use futures::{StreamExt, stream};
@@ -23,6 +24,8 @@ pub(super) struct SeenHashes {
     pub found: HashSet<Sha256>,
     /// The files that turned out to be damaged.
     damaged: HashSet<Sha256>,
+    /// The files that this process hashed as it wrote them, and the mtime that each had then.
+    written: HashMap<Blob, SystemTime>,
 }
 
 impl SeenFiles {
@@ -44,6 +47,7 @@ impl Store {
             // Damage rarely affects one file alone, and each attempt may load gigabytes into Docker
             // again. So check every cached file that this process has used before retrying.
             debug!("retrying because the cache held a damaged file");
+            self.seen.hashes().written.clear();
             let found = std::mem::take(&mut self.seen.hashes().found);
             self.all_intact(Vec::from_iter(
                 found.into_iter().filter_map(|sha256| self.find(sha256)),
@@ -79,10 +83,32 @@ impl Store {
             .await
     }
 
+    /// Notes that this process has just stored a file, so that [`Self::open`] need not hash it.
+    pub(super) fn note_written(&self, blob: Blob) {
+        if let Some(modified) = self.modification_time(&blob) {
+            self.seen.hashes().written.insert(blob, modified);
+        }
+    }
+
+    fn modification_time(&self, blob: &Blob) -> Option<SystemTime> {
+        let metadata = fs::metadata(self.path(&blob.sha256));
+        let modified = metadata.and_then(|metadata| metadata.modified());
+        modified.ok_if_exists("read a cached file's time")
+    }
+
+    /// Returns the hash and size that the file stored as `blob` really has.
+    fn actual_content(&self, blob: &Blob) -> io::Result<Blob> {
+        let written = self.seen.hashes().written.get(blob).copied();
+        if written.is_some() && written == self.modification_time(blob) {
+            return Ok(*blob);
+        }
+        Blob::of_file(&self.path(&blob.sha256))
+    }
+
     /// Opens a cached file after checking its hash. `name` is what messages call the file.
     pub fn open(&self, blob: &Blob, name: &str) -> Result<io::BufReader<fs::File>> {
         let path = self.path(&blob.sha256);
-        match Blob::of_file(&path) {
+        match self.actual_content(blob) {
             Ok(actual) if actual == *blob => {
                 debug!(sha256 = %blob.sha256, "the cached file is intact")
             }

@@ -138,8 +138,9 @@ impl BlobWriter {
     /// Moves the file into the cache under its hash.
     pub fn finish(self) -> Result<Blob> {
         let blob = self.blob();
-        let path = self.store.path(&blob.sha256);
-        self.persist(path)?;
+        let store = self.store.clone();
+        self.persist(store.path(&blob.sha256))?;
+        store.note_written(blob);
         debug!(sha256 = %blob.sha256, size = blob.size, "stored a new file");
         Ok(blob)
     }

@@ -17,7 +17,7 @@ use crate::model::shell::shell;
 use crate::model::version::{CudnnVersion, VersionKind, VersionReq};
 use crate::recipe::{CudnnInstallMethod, InstallMethod, Recipe};
 
-const CUDNN_LAYER: &str = "cudnn";
+pub const CUDNN_LAYER: &str = "cudnn";
 const CUDNN_UNPACK_DIR: &str = "/tmp/cudnn";
 
 /// Returns the name of the Python package that holds cuDNN for the default toolkit.

@@ -17,6 +17,9 @@ use crate::model::shell::shell;
 use crate::model::{requirement_with_versions, versions_of};
 use crate::recipe::{PipResolution, Recipe};
 
+/// The name of the layer that adds NVIDIA's wheels to the loader's cache. Locks do not list it.
+pub const WHEEL_LIBRARIES_LAYER: &str = "wheel-libraries";
+
 pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let adds_dependencies = recipe.resolution != PipResolution::None;
     let mut wheels = WheelRequirements {
@@ -180,7 +183,7 @@ fn companion_constraints(torch_versions: &VersionSpecifiers) -> Vec<Requirement>
 pub fn wheel_libraries_layer() -> LayerSpec {
     LayerSpec {
         after_wheels: shell!("libraries.sh", register_wheel_libraries, venv = VENV_DIR).commands(),
-        ..LayerSpec::new("wheel-libraries", "CUDA's wheels in the loader's cache")
+        ..LayerSpec::new(WHEEL_LIBRARIES_LAYER, "CUDA's wheels in the loader's cache")
     }
 }
 
