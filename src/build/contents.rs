@@ -61,6 +61,10 @@ pub(super) async fn unverified_contents(
     };
     let key = config_key(&image.id);
     let cached_config = cached_config(&context.store, &image.id);
+    if cached_config.is_some() {
+        let saved = save_missing_layers_from_base(context, image).await;
+        saved.log_error("read the layers of the image's base");
+    }
     let cached = cached_config.clone().zip(cached_layers());
     log_lookup(
         format_args!("the contents of {}", image.id),
@@ -74,14 +78,7 @@ pub(super) async fn unverified_contents(
         });
     }
 
-    let _spinner = context.terminal.spinner("reading the image from Docker");
-    let store = context.store.clone();
-    let ids = layer_ids.clone();
-    let saved_config = context
-        .engine()
-        .await?
-        .save(&image.id, move |tar| read_saved_image(tar, &store, &ids))
-        .await?;
+    let saved_config = save(context, image).await?;
     match (
         saved_config.or(cached_config.map(Into::into)),
         cached_layers(),
@@ -101,6 +98,30 @@ pub(super) async fn unverified_contents(
             "pull or build it again",
         )),
     }
+}
+
+/// Saves the smallest other image that has all the layers that the cache lacks, if there is one.
+/// After a build those are the base's, and Docker can only save whole images.
+async fn save_missing_layers_from_base(context: &Context, image: &DockerImage) -> Result<()> {
+    let is_missing = |id: &Sha256| context.store.find(*id).is_none();
+    let Some(last_missing) = diff_ids(image).iter().rposition(is_missing) else {
+        return Ok(());
+    };
+    let below = context.engine().await?.images_below(image).await?;
+    let sufficient = below.iter().filter(|base| base.layers.len() > last_missing);
+    if let Some(base) = sufficient.min_by_key(|base| base.layers.len()) {
+        save(context, base).await?;
+    }
+    Ok(())
+}
+
+/// Copies an image's layers from Docker into the cache, and returns its configuration.
+async fn save(context: &Context, image: &DockerImage) -> Result<Option<Vec<u8>>> {
+    tracing::debug!(layers = image.layers.len(), "saving {}", image.id);
+    let _spinner = context.terminal.spinner("reading the image from Docker");
+    let (store, ids) = (context.store.clone(), diff_ids(image));
+    let read = move |tar: &mut dyn Read| read_saved_image(tar, &store, &ids);
+    context.engine().await?.save(&image.id, read).await
 }
 
 /// Returns `image` with all of its configuration, so that an image built on it inherits the same

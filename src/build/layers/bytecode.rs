@@ -215,6 +215,7 @@ fn write_layer(archive: &mut dyn Read, store: &Store) -> Result<Option<PackageLa
         return Ok(None);
     }
     Ok(Some(PackageLayer {
+        earlier_parts: Vec::new(),
         layer: layer.finish()?,
         folders,
         files,

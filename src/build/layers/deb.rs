@@ -7,14 +7,15 @@
 //! The layer depends only on the deb, so images can share it. `Store` is cudabox's cache on disk. A
 //! `Blob` is the hash and size of a file, not its content.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
 use md5::{Digest, Md5};
 use tar::EntryType;
 
-use super::unpack::{PackageLayer, UnpackOutput, map_unpack_error};
+use super::payload_writer::PayloadWriter;
+use super::unpack::{UnpackOutput, map_unpack_error};
 use crate::formats::deb::read_member;
 use crate::formats::tar_entries::{self, TarEntry, TarPath};
 use crate::host::store::{BlobWriter, Store};
@@ -41,13 +42,34 @@ pub struct DebInput {
 pub struct SplitOptions {
     /// Whether static libraries keep their content. If not, they are emptied.
     pub keeps_static: bool,
+    /// The size at which a layer is complete, so that further files go into another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_bytes: Option<u64>,
+}
+
+impl SplitOptions {
+    /// Returns the settings for a deb of this size.
+    ///
+    /// A very large deb gets several layers. Docker then loads the first while the others are being
+    /// unpacked, which takes about as long.
+    pub fn new(deb_size: u64, keeps_static: bool) -> Self {
+        const HUGE_DEB_BYTES: u64 = 300_000_000;
+        const PART_BYTES: u64 = 150_000_000;
+
+        Self {
+            keeps_static,
+            part_bytes: (deb_size >= HUGE_DEB_BYTES).then_some(PART_BYTES),
+        }
+    }
 }
 
 impl DebInput {
-    /// Writes the stripped deb, and the layer of large files if there are any.
-    pub fn unpack(&self, store: &Store) -> Result<UnpackOutput> {
+    /// Writes the stripped deb, and the layers of large files if there are any. `on_part` receives
+    /// each layer but the last as soon as it is complete.
+    pub fn unpack(&self, store: &Store, on_part: &dyn Fn(Blob)) -> Result<UnpackOutput> {
         let mut deb = store.open(&self.blob, self.name.as_str())?;
-        let mut layer = store.writer()?;
+        let part_bytes = self.split.and_then(|split| split.part_bytes);
+        let mut layer = PayloadWriter::new(store, part_bytes, on_part)?;
         let mut stripped = store.writer()?;
         let mut splitter = DebSplitter {
             split: self.split,
@@ -57,21 +79,8 @@ impl DebInput {
         let result = splitter.run(&mut deb, &mut layer, &mut stripped, store.root());
         map_unpack_error(result, store, self.name.as_str())?;
 
-        let DebSplitter {
-            folders,
-            files,
-            other_paths,
-            ..
-        } = splitter;
-        let payload = if files.is_empty() {
-            None
-        } else {
-            Some(PackageLayer {
-                layer: layer.finish()?,
-                folders,
-                files,
-            })
-        };
+        let other_paths = splitter.other_paths;
+        let payload = layer.finish()?;
         Ok(UnpackOutput {
             payload,
             stripped_deb: Some(stripped.finish()?),
@@ -92,10 +101,6 @@ struct DebSplitter {
     conffiles: HashSet<String>,
     /// The modes of the package's folders that root owns.
     root_owned_folders: HashMap<TarPath, u32>,
-    /// The folders that have been written to the layer, and their modes.
-    folders: BTreeMap<String, u32>,
-    /// The files that have been written to the layer.
-    files: Vec<String>,
     /// The paths that are left to dpkg, apart from folders.
     other_paths: Vec<String>,
 }
@@ -105,7 +110,7 @@ impl DebSplitter {
     fn run(
         &mut self,
         deb: &mut (impl BufRead + Seek),
-        layer: &mut BlobWriter,
+        layer: &mut PayloadWriter,
         stripped: &mut BlobWriter,
         temporary_folder: &Path,
     ) -> io::Result<()> {
@@ -133,7 +138,6 @@ impl DebSplitter {
         }
         tar_entries::write_end(&mut control)?;
         tar_entries::write_end(&mut data)?;
-        tar_entries::write_end(layer)?;
 
         let mut data = data.into_inner()?;
         let size = data.stream_position()?;
@@ -173,7 +177,7 @@ impl DebSplitter {
         &mut self,
         mut entry: TarEntry,
         data: &mut dyn Read,
-        layer: &mut BlobWriter,
+        layer: &mut PayloadWriter,
         stripped: &mut dyn Write,
     ) -> io::Result<()> {
         let path = String::from_utf8_lossy(&entry.path).into_owned();
@@ -189,24 +193,13 @@ impl DebSplitter {
             data,
             md5: self.md5sums.is_some().then(Md5::default),
         };
-        if self.belongs_in_layer(&entry, &path) {
-            for folder in tar_entries::ancestors(&entry.path) {
-                let mode = self.root_owned_folders[folder];
-                if self
-                    .folders
-                    .insert(String::from_utf8_lossy(folder).into(), mode)
-                    .is_none()
-                {
-                    TarEntry::folder(folder, mode).write(layer, io::empty())?;
-                }
-            }
-            entry.write(layer, &mut data)?;
+        if self.belongs_in_layer(&entry, &path, layer) {
+            layer.add(&entry, &mut data, &self.root_owned_folders)?;
             write_for_dpkg(
                 TarEntry::file(entry.path.clone(), 0, false),
                 &mut io::empty(),
                 stripped,
             )?;
-            self.files.push(path);
         } else {
             if !entry.kind().is_dir() {
                 self.other_paths.push(path);
@@ -226,11 +219,11 @@ impl DebSplitter {
     ///
     /// Only `/usr` and `/opt` qualify. The symlinks of the merged `/usr`, and the files that dpkg
     /// treats specially, lie outside them.
-    fn belongs_in_layer(&self, entry: &TarEntry, path: &str) -> bool {
+    fn belongs_in_layer(&self, entry: &TarEntry, path: &str, layer: &PayloadWriter) -> bool {
         let is_large = match entry.kind() {
             EntryType::Regular => entry.size() >= LARGE_FILE_BYTES,
             // A hard link goes into the layer if its target did.
-            EntryType::Link => self.files.iter().any(|file| file.as_bytes() == entry.link),
+            EntryType::Link => layer.has_file(&entry.link),
             _ => false,
         };
         let is_often_excluded = || {

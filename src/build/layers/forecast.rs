@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::sync::Arc;
 
+use futures::channel::mpsc;
 use futures::future::try_join_all;
 use futures::{FutureExt, Stream, StreamExt, stream};
 
@@ -23,36 +24,45 @@ use crate::plan::layers::DuplicateLibraries;
 /// Starts all the unpacking that need not wait for its task, and yields the layers that `tasks` are
 /// expected to lower. `earlier_layers` are those of the tasks before them.
 ///
-/// The stream ends at a failed job, which is reported by the task that needs it.
+/// A failed job is reported by the task that needs it.
 pub fn start_unpacking(
     store: &Store,
     unpacker: &Unpacker,
     tasks: &[Task],
     earlier_layers: &[Blob],
 ) -> impl Stream<Item = Blob> + use<> {
-    let mut lowered_jobs = Vec::new();
+    let mut lowered = Vec::new();
     let mut earlier_jobs = Vec::new();
     for task in tasks {
-        let inputs = task.packages_to_unpack_early().into_iter();
-        let mut jobs = Vec::from_iter(inputs.map(|input| unpacker.start(input)));
+        let mut jobs = Vec::new();
+        for input in task.packages_to_unpack_early() {
+            let (ready, layers) = mpsc::unbounded();
+            jobs.push((unpacker.start_and_report(input, ready), layers));
+        }
         if let TaskKind::Wheels(groups, Some(duplicates)) = &task.kind
             && task.lowered_count > 0
         {
             let toolkit = list_libraries(store, earlier_layers, earlier_jobs.clone());
-            let start = |group: &WheelGroup| {
-                let (group, duplicates) = (group.clone(), duplicates.clone());
-                unpack_with_expected_links(store, unpacker, group, duplicates, toolkit.clone())
-            };
-            jobs.extend(groups.iter().map(start));
+            for group in groups {
+                let (ready, layers) = mpsc::unbounded();
+                let linked = with_expected_links(store, unpacker, group, duplicates, &toolkit);
+                let unpacker = unpacker.clone();
+                let job = spawn_background(async move {
+                    let input = UnpackInput::Wheels(linked.await?);
+                    unpacker.start_and_report(input, ready).await
+                });
+                jobs.push((job, layers));
+            }
         }
-        earlier_jobs.extend(jobs.iter().cloned());
-        lowered_jobs.extend(jobs.into_iter().take(task.lowered_count));
+        earlier_jobs.extend(jobs.iter().map(|(job, _)| job.clone()));
+        lowered.extend(jobs.into_iter().take(task.lowered_count));
     }
 
-    stream::iter(lowered_jobs)
-        .then(async |job| job.await.ok_or_log("unpack a package ahead of its task"))
-        .take_while(|output| std::future::ready(output.is_some()))
-        .filter_map(async |output| Some(output?.payload.as_ref()?.layer))
+    stream::iter(lowered).flat_map(|(job, layers)| {
+        // The stream holds the job, which would be cancelled if it were dropped.
+        let end = job.map(|result| result.log_error("unpack a package ahead of its task"));
+        layers.chain(end.into_stream().flat_map(|()| stream::empty()))
+    })
 }
 
 /// Lists the libraries in `layers`, and in the packages that `jobs` unpack.
@@ -62,25 +72,26 @@ fn list_libraries(
     jobs: Vec<UnpackJob>,
 ) -> BackgroundTask<Arc<LibraryFiles>> {
     // The files' hashes are not checked, because a wrong listing only gives a wrong guess.
-    let list = |store: Store, layer: Option<Blob>, deb: Option<Blob>| {
+    let list = |store: Store, layers: Vec<Blob>, deb: Option<Blob>| {
         run_blocking(move || {
             let open = |blob: Blob| File::open(store.path(&blob.sha256)).map(BufReader::new);
             let mut files = LibraryFiles::default();
-            (layer.map_or(Ok(()), |layer| files.add_layer(open(layer)?)))
-                .and_then(|()| deb.map_or(Ok(()), |deb| files.add_deb(open(deb)?)))
-                .log_error("list a package's libraries");
+            (layers
+                .into_iter()
+                .try_for_each(|layer| files.add_layer(open(layer)?)))
+            .and_then(|()| deb.map_or(Ok(()), |deb| files.add_deb(open(deb)?)))
+            .log_error("list a package's libraries");
             Result::<_>::Ok(files)
         })
     };
     let of_layers = layers
         .iter()
-        .map(|layer| list(store.clone(), Some(*layer), None).boxed());
+        .map(|layer| list(store.clone(), vec![*layer], None).boxed());
     let of_jobs = jobs.into_iter().map(|job| {
         let store = store.clone();
         let listing = async move {
             let output = job.await?;
-            let layer = output.payload.as_ref().map(|payload| payload.layer);
-            list(store, layer, output.stripped_deb).await
+            list(store, output.layers().collect(), output.stripped_deb).await
         };
         listing.boxed()
     });
@@ -94,23 +105,25 @@ fn list_libraries(
     })
 }
 
-fn unpack_with_expected_links(
+/// Returns the group with the links that its task is expected to give it.
+fn with_expected_links(
     store: &Store,
     unpacker: &Unpacker,
-    mut group: WheelGroup,
-    duplicates: DuplicateLibraries,
-    toolkit: BackgroundTask<Arc<LibraryFiles>>,
-) -> UnpackJob {
-    let (store, unpacker) = (store.clone(), unpacker.clone());
-    spawn_background(async move {
+    group: &WheelGroup,
+    duplicates: &DuplicateLibraries,
+    toolkit: &BackgroundTask<Arc<LibraryFiles>>,
+) -> impl Future<Output = Result<WheelGroup>> + use<> {
+    let (store, downloads) = (store.clone(), unpacker.downloads_in_progress.clone());
+    let (mut group, duplicates, toolkit) = (group.clone(), duplicates.clone(), toolkit.clone());
+    async move {
         for wheel in &group.wheels {
-            unpacker.downloads_in_progress.wait_for(&wheel.blob).await?;
+            downloads.wait_for(&wheel.blob).await?;
         }
         let toolkit = toolkit.await?;
-        let group = run_blocking(move || -> Result<_> {
+        run_blocking(move || {
             group.links = expected_links(group.libraries(&store)?, &duplicates, &toolkit);
             Ok(group)
-        });
-        unpacker.start(UnpackInput::Wheels(group.await?)).await
-    })
+        })
+        .await
+    }
 }

@@ -137,11 +137,11 @@ impl TaskRunner<'_, '_> {
         let mut layers = Vec::new();
         for (position, job) in jobs.into_iter().enumerate() {
             let output = job.await?;
-            if let Some(payload) = &output.payload {
+            for layer in output.layers() {
                 if position < self.task.lowered_count {
-                    self.stack.lowerable.insert(payload.layer);
+                    self.stack.lowerable.insert(layer);
                 }
-                layers.push(payload.layer);
+                layers.push(layer);
                 self.stack.preload(&layers).await?;
             }
             unpacked.push(output);

@@ -29,6 +29,8 @@ use crate::recipe::EnvValue;
 
 /// A package of this size gets a layer of its own, which every image with that package shares.
 pub const LARGE_PACKAGE_BYTES: u64 = 10_000_000;
+/// The same for a deb. It is lower, because a file that is left to dpkg costs several times more.
+const LARGE_DEB_BYTES: u64 = 5_000_000;
 /// The layer count beyond which large packages no longer get their own layers, because images built
 /// on this one need layers too.
 const LAYER_BUDGET: usize = 90;
@@ -215,7 +217,7 @@ pub fn variables(plan: &ImagePlan) -> EnvAssignments {
 /// Returns a plan's tasks, in the order of their layers. `outputs` contains the compiled wheels and
 /// the files that were read from other images.
 pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
-    let min_large_size = large_package_threshold(plan, outputs);
+    let min_own_layer_size = min_size_within_layer_budget(plan, outputs);
     let mut specs = Vec::new();
 
     if let Some(base) = &plan.bootstrap {
@@ -233,9 +235,9 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
     }
 
     let mut earlier_variables = EnvAssignments::new();
-    let mut lowering = LoweringRule::new(min_large_size);
+    let mut lowering = LoweringRule::new(min_own_layer_size.max(LARGE_PACKAGE_BYTES));
     for layer in cached::layers(plan, outputs) {
-        if let Some(mut spec) = layer_spec(plan, &layer, &earlier_variables, min_large_size) {
+        if let Some(mut spec) = layer_spec(plan, &layer, &earlier_variables, min_own_layer_size) {
             spec.lowered_count = lowering.lowered_count(&layer, &spec.kind);
             specs.push(spec);
         }
@@ -264,7 +266,12 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
         });
     }
     for layer in outputs.layers_after_steps() {
-        specs.extend(layer_spec(plan, &layer, &earlier_variables, min_large_size));
+        specs.extend(layer_spec(
+            plan,
+            &layer,
+            &earlier_variables,
+            min_own_layer_size,
+        ));
     }
     // The records are the files that describe the image, such as its recipe and its lock file.
     specs.push(files(LAST_LAYER_TITLE, outputs.records(plan)));
@@ -276,8 +283,9 @@ fn layer_spec(
     plan: &ImagePlan,
     layer: &Layer,
     variables: &EnvAssignments,
-    min_large_size: u64,
+    min_own_layer_size: u64,
 ) -> Option<TaskSpec> {
+    let min_large_size = min_own_layer_size.max(LARGE_PACKAGE_BYTES);
     let mut script = TaskScript {
         variables: variables.clone(),
         ..TaskScript::default()
@@ -297,7 +305,8 @@ fn layer_spec(
             layer.duplicate_libraries.clone(),
         )
     } else {
-        TaskKind::Packages(deb_inputs(plan, &layer.debs, min_large_size))
+        let min_deb_size = min_own_layer_size.max(LARGE_DEB_BYTES);
+        TaskKind::Packages(deb_inputs(plan, &layer.debs, min_deb_size))
     };
     (!script.commands.is_empty()).then(|| TaskSpec {
         title: layer.spec.title.clone(),
@@ -307,9 +316,9 @@ fn layer_spec(
     })
 }
 
-/// Returns the minimum size of a package that gets its own layer. It is [`LARGE_PACKAGE_BYTES`], or
-/// more if the image would otherwise exceed the [`LAYER_BUDGET`].
-fn large_package_threshold(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
+/// Returns the size that packages must have to get their own layers, if the image is to stay within
+/// the [`LAYER_BUDGET`].
+fn min_size_within_layer_budget(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
     // This layer installs the wheels of extensions, which are Python packages with CUDA code.
     let extensions = outputs.extensions_layer();
     let layers: Vec<_> = plan.layers.iter().chain(&extensions).collect();
@@ -332,7 +341,6 @@ fn large_package_threshold(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
     sizes
         .get(spare_layers)
         .map_or(0, |size| size.saturating_add(1))
-        .max(LARGE_PACKAGE_BYTES)
 }
 
 /// Returns the debs to unpack. The smallest come first, so that Docker can load their layers while
@@ -341,9 +349,8 @@ fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInp
     let input = |deb: &Deb| DebInput {
         name: deb.name.clone(),
         blob: deb.blob,
-        split: (deb.blob.size >= min_large_size).then_some(SplitOptions {
-            keeps_static: plan.keeps_static,
-        }),
+        split: (deb.blob.size >= min_large_size)
+            .then(|| SplitOptions::new(deb.blob.size, plan.keeps_static)),
     };
     let mut inputs: Vec<_> = debs
         .iter()

@@ -127,9 +127,7 @@ fn deb_input(blob: Blob) -> DebInput {
     DebInput {
         name: "big".parse().unwrap(),
         blob,
-        split: Some(SplitOptions {
-            keeps_static: false,
-        }),
+        split: Some(SplitOptions::new(blob.size, false)),
     }
 }
 
@@ -149,8 +147,11 @@ fn a_deb_is_split_into_the_same_bytes_in_every_release() {
         ("./lib/", 0),
         ("./lib/large", LARGE),
     ];
-    let [first, second] =
-        [1, 2].map(|time| deb_input(deb(&store, time, &paths)).unpack(&store).unwrap());
+    let [first, second] = [1, 2].map(|time| {
+        deb_input(deb(&store, time, &paths))
+            .unpack(&store, &drop)
+            .unwrap()
+    });
     let payload = first.payload.unwrap();
     assert_eq!(payload.files, ["usr/lib/large", &long[2..]]);
     assert_eq!(payload.layer, second.payload.unwrap().layer);
@@ -181,7 +182,7 @@ fn a_deb_with_a_path_out_of_the_image_or_a_whiteout_is_refused() {
     let store = Store::new(folder.path(), Http::new(true), Terminal::default());
     for path in ["./usr/../../etc/passwd", "./etc/.wh.passwd"] {
         let error = deb_input(deb(&store, 1, &[(path, 1)]))
-            .unpack(&store)
+            .unpack(&store, &drop)
             .err()
             .unwrap();
         assert_eq!(

@@ -10,14 +10,16 @@ use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, St
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use futures::channel::mpsc::{self, UnboundedSender};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
 
 use super::LAYER_FORMAT_VERSION;
 use super::conda::{CondaGroup, LinkedPackage};
+use super::core_queue::CoreQueue;
 use super::deb::DebInput;
 use super::wheel::WheelGroup;
 use crate::build::log_lookup;
+use crate::formats::deb::decompression_threads;
 use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, run_blocking};
 use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result};
 
@@ -53,9 +55,19 @@ pub struct UnpackOutput {
 #[derive(Serialize, Deserialize)]
 pub struct PackageLayer {
     pub layer: Blob,
+    /// The layers below `layer` that have the first files of a deb too large for one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_parts: Vec<Blob>,
     /// The layer's folders and their modes. All are owned by root.
     pub folders: BTreeMap<String, u32>,
     pub files: Vec<String>,
+}
+
+impl PackageLayer {
+    /// Returns all of its parts, lowest first.
+    pub fn layers(&self) -> impl Iterator<Item = Blob> {
+        self.earlier_parts.iter().copied().chain([self.layer])
+    }
 }
 
 pub type UnpackJob = BackgroundTask<Arc<UnpackOutput>>;
@@ -65,8 +77,7 @@ pub type UnpackJob = BackgroundTask<Arc<UnpackOutput>>;
 pub struct Unpacker {
     store: Store,
     pub downloads_in_progress: PendingDownloads,
-    /// One permit for each job that may run at a time.
-    permits: Arc<Semaphore>,
+    cores: CoreQueue,
     jobs: Arc<Mutex<HashMap<CacheKey, UnpackJob>>>,
 }
 
@@ -76,23 +87,34 @@ impl Unpacker {
         Self {
             store,
             downloads_in_progress,
-            permits: Arc::new(Semaphore::new(cores.min(MAX_PARALLEL_UNPACKS))),
+            cores: CoreQueue::new(cores.min(MAX_PARALLEL_UNPACKS)),
             jobs: Arc::default(),
         }
     }
 
     /// Returns the job that unpacks `input`, and starts it if it is new.
     pub fn start(&self, input: UnpackInput) -> UnpackJob {
+        self.start_and_report(input, mpsc::unbounded().0)
+    }
+
+    /// Like [`Self::start`], but a new job also sends each layer to `ready` as soon as it is written.
+    pub fn start_and_report(&self, input: UnpackInput, ready: UnboundedSender<Blob>) -> UnpackJob {
         let key = CacheKey::new("unpacked packages", (LAYER_FORMAT_VERSION, &input));
+        let mut jobs = self.jobs.lock().unwrap_or_else(PoisonError::into_inner);
+        // Jobs are started in the order of their layers.
+        let rank = jobs.len();
         let store = self.store.clone();
         let downloads_in_progress = self.downloads_in_progress.clone();
-        let permits = self.permits.clone();
+        let cores = self.cores.clone();
+        let report = move |layer: Blob| {
+            if ready.unbounded_send(layer).is_err() {
+                tracing::trace!("nothing loads {} ahead of its task", layer.sha256);
+            }
+        };
         let work = async move {
             let has_all_blobs = |output: &UnpackOutput| {
-                let layer = output.payload.iter().map(|payload| &payload.layer);
-                layer
-                    .chain(&output.stripped_deb)
-                    .all(|blob| store.has(blob))
+                let mut blobs = output.layers().chain(output.stripped_deb);
+                blobs.all(|blob| store.has(&blob))
             };
             let cached = store.get_record(key).filter(has_all_blobs);
             log_lookup(
@@ -101,16 +123,17 @@ impl Unpacker {
                 cached.is_some(),
             );
             if let Some(output) = cached {
+                output.layers().for_each(report);
                 return Ok(Arc::new(output));
             }
 
             for blob in input.blobs() {
                 downloads_in_progress.wait_for(&blob).await?;
             }
-            let _permit = permits.acquire().await;
+            let _cores = cores.claim(rank, input.threads()).await;
             run_blocking(move || {
                 let output = match &input {
-                    UnpackInput::Deb(deb) => deb.unpack(&store)?,
+                    UnpackInput::Deb(deb) => deb.unpack(&store, &report)?,
                     UnpackInput::Conda(group) => group.link(&store)?,
                     UnpackInput::Wheels(group) => UnpackOutput {
                         payload: Some(group.install(&store)?),
@@ -119,16 +142,21 @@ impl Unpacker {
                 };
                 store.put_record(key, &output)?;
                 tracing::debug!("unpacked {}", input.names());
+                if let Some(payload) = &output.payload {
+                    report(payload.layer);
+                }
                 Ok(Arc::new(output))
             })
             .await
         };
-        self.jobs
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(key)
-            .or_insert_with(|| store::spawn_background(work))
-            .clone()
+        let job = jobs.entry(key);
+        job.or_insert_with(|| store::spawn_background(work)).clone()
+    }
+}
+
+impl UnpackOutput {
+    pub fn layers(&self) -> impl Iterator<Item = Blob> {
+        self.payload.iter().flat_map(PackageLayer::layers)
     }
 }
 
@@ -138,6 +166,13 @@ impl UnpackInput {
             Self::Deb(deb) => vec![deb.blob],
             Self::Conda(group) => group.packages.iter().map(|package| package.blob).collect(),
             Self::Wheels(group) => group.wheels.iter().map(|wheel| wheel.blob).collect(),
+        }
+    }
+
+    fn threads(&self) -> usize {
+        match self {
+            Self::Deb(deb) => decompression_threads(deb.blob.size),
+            Self::Conda(_) | Self::Wheels(_) => 1,
         }
     }
 
@@ -172,12 +207,16 @@ pub fn map_unpack_error<T>(result: io::Result<T>, store: &Store, package: &str) 
                 StorageFull | QuotaExceeded | PermissionDenied | ReadOnlyFilesystem
             )
     };
-    match result {
-        Err(error) if !is_disk_error(&error) => Err(Error::refused(
+    match result.map_err(io::Error::downcast::<Error>) {
+        Ok(value) => Ok(value),
+        Err(Ok(own_error)) => Err(own_error),
+        Err(Err(error)) if is_disk_error(&error) => {
+            Err(error).io_context(&format!("unpack {package} into"), store.root())
+        }
+        Err(Err(error)) => Err(Error::refused(
             Cause::StepFailed,
             format!("cannot unpack {package}: {error}"),
             "lock another version of it",
         )),
-        other => other.io_context(&format!("unpack {package} into"), store.root()),
     }
 }

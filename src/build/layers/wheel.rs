@@ -145,6 +145,7 @@ impl WheelGroup {
         }
         map_unpack_error(tar_entries::write_end(&mut layer), store, "wheels")?;
         Ok(PackageLayer {
+            earlier_parts: Vec::new(),
             layer: layer.finish()?,
             folders,
             files: entries.into_keys().collect(),

@@ -68,9 +68,21 @@ impl Engine {
 
     /// Returns the images that have this label.
     pub async fn images_with_label(&self, label: &str) -> Result<Vec<DockerImage>> {
-        let options = ListImagesOptionsBuilder::new()
-            .filters(&[("label", vec![label])].into())
-            .build();
+        let options = ListImagesOptionsBuilder::new().filters(&[("label", vec![label])].into());
+        self.list_images(options).await
+    }
+
+    /// Returns the images that consist of some of the lowest layers of `image`, such as its base.
+    pub async fn images_below(&self, image: &DockerImage) -> Result<Vec<DockerImage>> {
+        let mut images = self.list_images(ListImagesOptionsBuilder::new()).await?;
+        images.retain(|other| {
+            other.layers != image.layers && image.layers.starts_with(&other.layers)
+        });
+        Ok(images)
+    }
+
+    async fn list_images(&self, options: ListImagesOptionsBuilder) -> Result<Vec<DockerImage>> {
+        let options = options.build();
         let listed = despite_removals(|| self.docker.list_images(Some(options.clone())))
             .await
             .map_err(|error| self.api_error("list images", &error))?;

@@ -5,10 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
+use futures::future::OptionFuture;
 use reqwest::header::{
     AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderName, RANGE, RETRY_AFTER,
 };
 use reqwest::{Client, Method, Response, StatusCode};
+use tokio::sync::Semaphore;
 use tracing::debug;
 
 use crate::model::{Cause, Error, LogError, RedactedUrl, Result, root_cause};
@@ -17,6 +19,12 @@ use crate::model::{Cause, Error, LogError, RedactedUrl, Result, root_cause};
 const MAX_IN_MEMORY_BYTES: usize = 16 << 20;
 /// The longest wait for a server that has stopped sending, or that asks for a pause.
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(60);
+
+/// How many requests to servers of plain HTTP may wait for an answer at once, as in browsers.
+///
+/// Such a server is often a small one, like Python's `http.server`. It drops the connections that it
+/// cannot queue, and the client tries each again only after a second.
+pub const MAX_PLAIN_HTTP_REQUESTS: usize = 6;
 
 /// The failure of one attempt at a request, classified by whether a retry could succeed.
 pub enum HttpAttemptError {
@@ -72,6 +80,7 @@ pub struct Http {
     /// The client is created on first use, because reading the system's certificates takes longer
     /// than a fully cached build.
     client: Arc<OnceLock<reqwest::Result<Client>>>,
+    plain_requests: Arc<Semaphore>,
 }
 
 impl Http {
@@ -80,6 +89,7 @@ impl Http {
             offline,
             stall_timeout: MAX_WAIT,
             client: Arc::default(),
+            plain_requests: Arc::new(Semaphore::new(MAX_PLAIN_HTTP_REQUESTS)),
         }
     }
 
@@ -142,6 +152,8 @@ impl Http {
         for (name, value) in headers {
             request = request.header(name, value);
         }
+        let is_plain = address.expose_secret().scheme() == "http";
+        let _turn = OptionFuture::from(is_plain.then(|| self.plain_requests.acquire())).await;
         let response = request
             .send()
             .await

@@ -27,7 +27,7 @@ use tracing::debug;
 
 pub use background::{BackgroundTask, PendingDownloads, spawn_background};
 pub use changing::Validators;
-pub use http::Http;
+pub use http::{Http, MAX_PLAIN_HTTP_REQUESTS};
 pub use image_records::BuiltImageRecord;
 pub use page::WebPage;
 pub use writer::BlobWriter;

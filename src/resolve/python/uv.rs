@@ -13,6 +13,7 @@ use tracing::debug;
 use walkdir::WalkDir;
 
 use crate::host::Context;
+use crate::host::store::MAX_PLAIN_HTTP_REQUESTS;
 use crate::model::version::leading_numbers;
 use crate::model::{Blob, CacheKey, Cause, Error, IoContext, LogError, RedactedUrl, Result};
 
@@ -21,6 +22,9 @@ const PINNED_VERSION: &str = "0.13.15";
 /// The first version that reads preferences from `pylock.toml` and supports every
 /// `--python-platform` that cudabox passes.
 const MIN_VERSION: [u32; 2] = [0, 8];
+
+/// The variable that limits uv's requests at a time.
+const CONCURRENCY_VARIABLE: &str = "UV_CONCURRENT_DOWNLOADS";
 
 /// The text that the Python of [`Uv::non_building_python`] prints before it exits.
 pub(super) const BUILD_BLOCKED: &str = "cudabox-runs-no-build-backend";
@@ -79,6 +83,12 @@ impl<'a> Uv<'a> {
         ]);
         if let Some(index) = &self.context.settings.python_index {
             command.env("UV_DEFAULT_INDEX", index.expose_secret().as_str());
+        }
+        let is_plain = |index: RedactedUrl| index.expose_secret().scheme() == "http";
+        if self.default_index().is_some_and(is_plain)
+            && std::env::var_os(CONCURRENCY_VARIABLE).is_none()
+        {
+            command.env(CONCURRENCY_VARIABLE, MAX_PLAIN_HTTP_REQUESTS.to_string());
         }
         if self.context.http.is_offline() {
             command.env("UV_OFFLINE", "1");

@@ -86,6 +86,7 @@ impl CondaGroup {
         map_unpack_error(tar_entries::write_end(&mut out), store, "conda packages")?;
         Ok(UnpackOutput {
             payload: Some(PackageLayer {
+                earlier_parts: Vec::new(),
                 layer: out.finish()?,
                 folders,
                 files: Vec::new(),
