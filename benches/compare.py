@@ -280,6 +280,7 @@ def run_benchmark(name: str, args: argparse.Namespace) -> Iterator[Row]:
     benchmark, base = BENCHMARKS[name]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CUDABOX_CACHE"] = f"{folder}/cache"
+        os.environ["UV_CACHE_DIR"] = f"{folder}/uv"
         Path(folder, "context").mkdir()
         builders = Builders(
             args.binary, args.docker, base, Path(folder), not args.alone

@@ -134,7 +134,7 @@ pub(super) async fn with_whole_config(
     struct ConfigFile {
         config: Option<ImageConfig>,
     }
-    if !context.engine().await?.is_podman().await? {
+    if !context.engine().await?.is_podman() {
         return Ok(image);
     }
     let json = match cached_config(&context.store, &image.id) {

@@ -10,6 +10,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use super::disk_space::{self, SpaceNeeds};
 use super::inputs::{self, CopyTimes, FileHashes};
 use super::secrets::proxy_passwords;
 use super::{
@@ -34,7 +35,7 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
         tag,
         ..
     } = *request;
-    if context.engine().await?.is_podman().await? {
+    if context.engine().await?.is_podman() {
         return Err(Error::refused(
             Cause::Docker,
             "`--builder dockerfile` needs BuildKit, which Podman does not have",
@@ -196,6 +197,8 @@ async fn prepare_base_and_packages(
     let BuildRequest { context, plan, .. } = *request;
     let base = request.base().await?;
     let missing = missing_downloads(context, plan, base.as_ref().map(|(_, image)| image)).await?;
+    let packages = missing.iter().map(|download| download.blob);
+    disk_space::check(context, SpaceNeeds::of_packages(&context.store, packages)).await?;
     context.store.fetch_all(missing).await?;
     match (base, &plan.bootstrap) {
         (Some((name, _)), _) => Ok(name),

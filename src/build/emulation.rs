@@ -17,7 +17,7 @@ const EXIT_STATUS: u8 = 42;
 
 /// Fails unless the Docker host runs `arch`, natively or under emulation.
 pub(super) async fn require_arch(context: &Context, arch: Arch) -> Result<()> {
-    let host_arch = context.engine().await?.arch().await?;
+    let host_arch = context.engine().await?.arch();
     let Some(host_arch) = host_arch.filter(|host_arch| *host_arch != arch) else {
         return Ok(());
     };

@@ -141,7 +141,7 @@ impl<'a> ImageLoader<'a> {
             layers: layers.to_vec(),
             skipped,
             tag: tag.clone(),
-            is_for_podman: self.context.engine().await?.is_podman().await?,
+            is_for_podman: self.context.engine().await?.is_podman(),
         };
         // An early load may fail because a proxy closed its idle connection, so it is retried.
         let is_loaded = match self.pending_load.take() {

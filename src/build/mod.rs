@@ -10,6 +10,7 @@ mod backend;
 mod bootstrap;
 mod contents;
 mod copy_from;
+mod disk_space;
 mod dockerfile;
 mod emulation;
 mod extensions;

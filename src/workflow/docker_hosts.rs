@@ -49,7 +49,7 @@ impl DockerHosts {
         }
         let connect = async |context: Context| {
             Ok(HostWorker {
-                arch: context.engine().await?.arch().await?,
+                arch: context.engine().await?.arch(),
                 context,
             })
         };

@@ -52,7 +52,7 @@ pub async fn compiler_image(
         context.store.mark_image_used(&image.id.to_string());
     } else {
         let (recipe, lock) =
-            compiler_recipe(context, os, engine.arch().await?.unwrap_or_default(), cuda).await?;
+            compiler_recipe(context, os, engine.arch().unwrap_or_default(), cuda).await?;
         pipeline::build(
             context,
             &LockedRecipe::new(recipe, lock),

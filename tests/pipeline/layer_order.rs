@@ -68,6 +68,27 @@ fn large_packages_go_below_the_scripts_and_are_loaded_meanwhile() {
         "the wheel's links were foreseen"
     );
 
+    let (_, wheel_task) = log.text.split_once("Building CUDA's wheels, for").unwrap();
+    let (wheel_task, _) = wheel_task.split_once("Building CUDA's wheels in").unwrap();
+    assert!(wheel_task.contains("compiled bytecode"));
+    assert!(
+        !wheel_task.contains("POST /containers/create"),
+        "the wheel's task uses the container of the task before it"
+    );
+
+    // The cache has every layer but the base's, so Docker need not save the whole image.
+    let mut export = project.command("export oci --out layout");
+    let log = Outcome::of(&export.env("CUDABOX_LOG", "debug").output().unwrap()).exits(0);
+    let saves = log
+        .text
+        .lines()
+        .filter(|line| line.contains(": saving sha256:"));
+    let only_the_base = format!("layers={}", layer_ids(&base).len());
+    assert_eq!(
+        Vec::from_iter(saves.map(|line| line.rsplit(' ').next().unwrap())),
+        [only_the_base]
+    );
+
     let history =
         format!("docker history --no-trunc --human=false --format '{{{{.Size}}}}' {name}");
     let history = sh("/".as_ref(), &history);

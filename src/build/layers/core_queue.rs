@@ -11,7 +11,6 @@ use tokio::sync::watch;
 /// A number of cores, and the jobs that wait for them. Clones share both.
 #[derive(Clone)]
 pub struct CoreQueue {
-    total: usize,
     state: Arc<watch::Sender<QueueState>>,
 }
 
@@ -21,11 +20,11 @@ struct QueueState {
     waiting: BTreeSet<usize>,
 }
 
-/// A job's place in the queue, and then its cores. Dropping it gives up either.
+/// A job's place in the queue, and then its core. Dropping it gives up either.
 pub struct CoreClaim {
     state: Arc<watch::Sender<QueueState>>,
     rank: usize,
-    held: usize,
+    has_core: bool,
 }
 
 impl CoreQueue {
@@ -35,35 +34,33 @@ impl CoreQueue {
             waiting: BTreeSet::new(),
         };
         Self {
-            total,
             state: Arc::new(watch::Sender::new(state)),
         }
     }
 
-    /// Waits until no job of a lower rank is waiting, and `wanted` cores or else all are free. Each
-    /// job must have a rank of its own.
-    pub async fn claim(&self, rank: usize, wanted: usize) -> CoreClaim {
-        let needed = wanted.min(self.total);
+    /// Waits until a core is free and no job of a lower rank is waiting. Each job must have a rank
+    /// of its own.
+    pub async fn claim(&self, rank: usize) -> CoreClaim {
         let mut claim = CoreClaim {
             state: self.state.clone(),
             rank,
-            held: 0,
+            has_core: false,
         };
         let mut changes = self.state.subscribe();
-        let take_cores = |state: &mut QueueState| {
+        let take_core = |state: &mut QueueState| {
             state.waiting.insert(rank);
-            let is_next = state.waiting.first() == Some(&rank) && state.free >= needed;
+            let is_next = state.waiting.first() == Some(&rank) && state.free > 0;
             if is_next {
                 state.waiting.remove(&rank);
-                state.free -= needed;
+                state.free -= 1;
             }
             is_next
         };
-        while !self.state.send_if_modified(take_cores) {
+        while !self.state.send_if_modified(take_core) {
             let changed = changes.changed().await;
             changed.expect("the sender lives as long as the queue");
         }
-        claim.held = needed;
+        claim.has_core = true;
         claim
     }
 }
@@ -72,7 +69,7 @@ impl Drop for CoreClaim {
     fn drop(&mut self) {
         self.state.send_modify(|state| {
             state.waiting.remove(&self.rank);
-            state.free += self.held;
+            state.free += usize::from(self.has_core);
         });
     }
 }
@@ -86,32 +83,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_lowest_waiting_job_runs_first_and_gets_all_the_cores_that_it_wants() {
-        let queue = CoreQueue::new(2);
-        let first = queue.claim(9, 1).now_or_never().unwrap();
-        let mut wide = Box::pin(queue.claim(5, 4));
-        let mut last = pin!(queue.claim(7, 1));
-        assert!((&mut wide).now_or_never().is_none());
-        // A core is free, but `wide` would never get two if later jobs took them.
-        assert!((&mut last).now_or_never().is_none());
-        let lowest = queue.claim(1, 1).now_or_never().unwrap();
+    fn the_lowest_waiting_job_runs_first() {
+        let queue = CoreQueue::new(1);
+        let running = queue.claim(9).now_or_never().unwrap();
+        let mut early = pin!(queue.claim(7));
+        let mut lowest = pin!(queue.claim(5));
+        assert!((&mut early).now_or_never().is_none());
+        assert!((&mut lowest).now_or_never().is_none());
 
-        drop(first);
-        assert!((&mut wide).now_or_never().is_none());
-        drop(lowest);
-        assert!((&mut last).now_or_never().is_none());
-        let wide = wide.now_or_never().unwrap();
-        assert!((&mut last).now_or_never().is_none());
-        drop(wide);
-        assert!(last.now_or_never().is_some());
+        drop(running);
+        assert!((&mut early).now_or_never().is_none());
+        let running = lowest.now_or_never().unwrap();
+        assert!((&mut early).now_or_never().is_none());
+        drop(running);
+        assert!(early.now_or_never().is_some());
     }
 
     #[test]
     fn a_cancelled_job_leaves_the_queue() {
         let queue = CoreQueue::new(1);
-        let running = queue.claim(0, 1).now_or_never().unwrap();
-        assert!(queue.claim(1, 1).now_or_never().is_none());
+        let running = queue.claim(0).now_or_never().unwrap();
+        assert!(queue.claim(1).now_or_never().is_none());
         drop(running);
-        assert!(queue.claim(2, 1).now_or_never().is_some());
+        assert!(queue.claim(2).now_or_never().is_some());
     }
 }

@@ -9,8 +9,7 @@ use std::io::BufReader;
 use std::sync::Arc;
 
 use futures::channel::mpsc;
-use futures::future::try_join_all;
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 
 use super::duplicates::expected_links;
 use super::library_files::LibraryFiles;
@@ -20,6 +19,9 @@ use super::wheel::WheelGroup;
 use crate::host::store::{BackgroundTask, Store, run_blocking, spawn_background};
 use crate::model::{Blob, LogError, Result};
 use crate::plan::layers::DuplicateLibraries;
+
+/// Each listing hashes libraries on a thread of its own.
+const MAX_PARALLEL_LISTINGS: usize = 4;
 
 /// Starts all the unpacking that need not wait for its task, and yields the layers that `tasks` are
 /// expected to lower. `earlier_layers` are those of the tasks before them.
@@ -95,7 +97,10 @@ fn list_libraries(
         };
         listing.boxed()
     });
-    let listings = try_join_all(Vec::from_iter(of_layers.chain(of_jobs)));
+    let listings = stream::iter(Vec::from_iter(of_layers.chain(of_jobs)));
+    let listings = listings
+        .buffered(MAX_PARALLEL_LISTINGS)
+        .try_collect::<Vec<_>>();
     spawn_background(async move {
         let mut all = LibraryFiles::default();
         for files in listings.await? {

@@ -18,7 +18,6 @@ mod config;
 mod conflicts;
 mod core_queue;
 mod deb;
-mod disk_space;
 mod duplicates;
 mod entry_points;
 mod forecast;
@@ -44,11 +43,12 @@ mod unpack;
 mod wheel;
 mod wheel_tasks;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::Instant;
 
 use futures::FutureExt;
 
+use super::disk_space::{self, SpaceNeeds};
 use super::fetch::filtered_downloads;
 use super::secrets::Secrets;
 use super::{BuildCost, BuildRequest, BuiltImage, log_lookup};
@@ -59,7 +59,6 @@ use crate::host::store::run_blocking;
 use crate::model::{CacheKey, Result};
 use crate::plan::{ImagePlan, PlannedStep};
 use bytecode::Compilations;
-use disk_space::SpaceNeeds;
 use runner::TaskRunner;
 use stack::LayerStack;
 use task::Task;
@@ -122,7 +121,13 @@ pub(super) async fn build(
         &request.options.secrets,
         remaining_tasks.iter().flat_map(Task::secrets),
     )?;
-    disk_space::check(context, space_needs(context, &stack, remaining_tasks)).await?;
+    let packages = remaining_tasks.iter().flat_map(Task::downloads);
+    let needs = SpaceNeeds {
+        layers_to_load: stack.bytes_to_load(),
+        caches_layers: true,
+        ..SpaceNeeds::of_packages(&context.store, packages)
+    };
+    disk_space::check(context, needs).await?;
     let unpacker = start_downloads(request, remaining_tasks, base.as_ref()).await?;
     let expected = forecast::start_unpacking(
         &context.store,
@@ -319,21 +324,6 @@ async fn newest_base_mtime(context: &Context, base: &DockerImage, lock_time: u64
     let newest = snapshotter::newest_mtime(context, &base.id, lock_time + LEEWAY_SECONDS).await?;
     context.store.put_record(key, &newest)?;
     Ok(newest)
-}
-
-fn space_needs(context: &Context, stack: &LayerStack<'_>, tasks: &[Task]) -> SpaceNeeds {
-    let downloads = HashSet::<_>::from_iter(tasks.iter().flat_map(Task::downloads));
-    let missing = downloads
-        .iter()
-        .map(|blob| context.store.missing_bytes(blob));
-    SpaceNeeds {
-        downloads: missing.fold(0, u64::saturating_add),
-        packages: downloads
-            .iter()
-            .map(|blob| blob.size)
-            .fold(0, u64::saturating_add),
-        layers_to_load: stack.bytes_to_load(),
-    }
 }
 
 /// Starts downloading the files that `tasks` need, in the order in which they are needed.

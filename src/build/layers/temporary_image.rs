@@ -60,7 +60,7 @@ impl<'a> TemporaryImage<'a> {
             labels: HashMap::from([label]),
             current: engine.inspect_image(&tag).await?,
             replaced: Vec::new(),
-            removes_in_background: !engine.is_podman().await?,
+            removes_in_background: !engine.is_podman(),
             tag,
         })
     }

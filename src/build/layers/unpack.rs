@@ -19,7 +19,6 @@ use super::core_queue::CoreQueue;
 use super::deb::DebInput;
 use super::wheel::WheelGroup;
 use crate::build::log_lookup;
-use crate::formats::deb::decompression_threads;
 use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, run_blocking};
 use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result};
 
@@ -130,7 +129,7 @@ impl Unpacker {
             for blob in input.blobs() {
                 downloads_in_progress.wait_for(&blob).await?;
             }
-            let _cores = cores.claim(rank, input.threads()).await;
+            let _core = cores.claim(rank).await;
             run_blocking(move || {
                 let output = match &input {
                     UnpackInput::Deb(deb) => deb.unpack(&store, &report)?,
@@ -166,13 +165,6 @@ impl UnpackInput {
             Self::Deb(deb) => vec![deb.blob],
             Self::Conda(group) => group.packages.iter().map(|package| package.blob).collect(),
             Self::Wheels(group) => group.wheels.iter().map(|wheel| wheel.blob).collect(),
-        }
-    }
-
-    fn threads(&self) -> usize {
-        match self {
-            Self::Deb(deb) => decompression_threads(deb.blob.size),
-            Self::Conda(_) | Self::Wheels(_) => 1,
         }
     }
 

@@ -19,20 +19,8 @@ const MAX_TEXT_BYTES: u64 = 16 << 20;
 /// package takes longer than all the other packages of an image together.
 const PARALLEL_XZ_BYTES: u64 = 300_000_000;
 
-/// The most threads that decompress one member.
-const PARALLEL_XZ_THREADS: u32 = 4;
-
 /// Lets only one package at a time use several threads, since each thread holds a 24 MB block.
 static PARALLEL_XZ_LOCK: Mutex<()> = Mutex::new(());
-
-/// Returns the most threads that [`read_member`] uses for a deb of this size.
-pub fn decompression_threads(deb_size: u64) -> usize {
-    if deb_size >= PARALLEL_XZ_BYTES {
-        PARALLEL_XZ_THREADS as usize
-    } else {
-        1
-    }
-}
 
 /// Calls `read` with the decompressed `member` of a deb, which is `control.tar` or `data.tar`.
 pub fn read_member<T>(
@@ -112,10 +100,11 @@ pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebP
 }
 
 fn parallel_xz_decoder(compressed: impl Read) -> io::Result<impl Read> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut settings = liblzma::stream::MtStreamBuilder::new();
     let stream = settings
         // The decoder uses fewer threads if four would need more than 128 MiB.
-        .threads(PARALLEL_XZ_THREADS)
+        .threads(cores.min(4) as u32)
         .memlimit_threading(128 << 20)
         .memlimit_stop(u64::MAX)
         .decoder()?;

@@ -10,7 +10,7 @@ mod release;
 #[cfg(test)]
 mod syntax_tests;
 
-pub use archive::{decompression_threads, read_member, scan_local_deb};
+pub use archive::{read_member, scan_local_deb};
 pub use keyring::{Keyring, distro_fingerprints, unverified_text};
 pub use package::{DebPackage, Origin, is_package_name};
 pub use relation::Relation;

@@ -68,7 +68,7 @@ impl Engine {
             ..Default::default()
         };
         let mut user = Some("0:0".into());
-        if self.is_podman().await? {
+        if self.is_podman() {
             host.cap_add = Some(DOCKER_ONLY_CAPABILITIES.map(String::from).into());
             // Podman adds a user that it is asked for to `/etc/passwd` and `/etc/group`, which a
             // base that is being bootstrapped must create itself. Root is the default anyway.

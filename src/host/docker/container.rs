@@ -89,7 +89,7 @@ impl<'a> Container<'a> {
         let identity = ContainerIdentity {
             name: None,
             is_detached: false,
-            is_podman: engine.is_podman().await?,
+            is_podman: engine.is_podman(),
         };
         Self::create_as(engine, body, identity).await
     }

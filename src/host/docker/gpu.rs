@@ -169,7 +169,7 @@ impl Engine {
 
     /// Returns whether this form of request exists on the engine. Each method has one that does.
     async fn has_form(&self, form: GpuRequestForm) -> Result<bool> {
-        let is_podman = self.is_podman().await?;
+        let is_podman = self.is_podman();
         Ok(match form {
             GpuRequestForm::GpusOption => !is_podman,
             GpuRequestForm::NvidiaRuntime => {
@@ -185,7 +185,7 @@ impl Engine {
     /// Returns why this form of request cannot work, if that is known without trying it.
     async fn obstacle_to(&self, form: GpuRequestForm) -> Result<Option<String>> {
         let api = self.docker.client_version();
-        Ok(match (form, self.podman_version().await?) {
+        Ok(match (form, self.podman_version()) {
             (GpuRequestForm::Cdi, Some((major, minor))) => ((major, minor) < FIRST_PODMAN_WITH_CDI)
                 .then(|| format!("it needs the API of Podman 5.4, and this is {major}.{minor}")),
             (GpuRequestForm::Cdi, None) => ((api.major_version, api.minor_version)

@@ -59,7 +59,7 @@ impl Engine {
         };
         let id = details.id.unwrap_or_default();
         let tags = details.repo_tags.unwrap_or_default();
-        if !podman::is_named_by(reference, &id, &tags) && self.is_podman().await? {
+        if !podman::is_named_by(reference, &id, &tags) && self.is_podman() {
             debug!("Podman has no image named {reference}, only {tags:?}");
             return Ok(None);
         }
@@ -118,7 +118,7 @@ impl Engine {
         is_offline: bool,
     ) -> Result<bool> {
         let name = format!("{}@{digest}", reference.repository());
-        if self.is_podman().await? {
+        if self.is_podman() {
             // Podman's API cannot query a registry.
             let (client_config, auth) = login::registry_access(reference);
             if is_offline {

@@ -79,8 +79,7 @@ pub struct DockerHostInfo {
 impl Engine {
     /// Asks Docker for the properties of its host.
     pub async fn host_info(&self) -> Result<DockerHostInfo> {
-        let (info, version, is_podman) =
-            futures::try_join!(self.info(), self.version(), self.is_podman())?;
+        let (info, version, is_podman) = (self.info().await?, &self.version, self.is_podman());
         let has_option = |name| {
             let mut options = info.security_options.iter().flatten();
             options.any(|option| option.contains(name))

@@ -31,7 +31,6 @@ use bollard::Docker;
 use bollard::errors::Error as ApiError;
 use bollard::models::{SystemInfo, SystemVersion};
 use bollard::query_parameters::InspectNetworkOptions;
-use tokio::sync::OnceCell;
 use tracing::debug;
 
 pub use build::{BuildKitRequest, NetworkAccess, step_failure};
@@ -98,7 +97,7 @@ const PORT_TAKEN_HINT: &str = "stop what listens on that port, or choose another
 pub struct Engine {
     docker: Docker,
     host: String,
-    podman_version: OnceCell<Option<podman::PodmanVersion>>,
+    version: SystemVersion,
 }
 
 impl Engine {
@@ -107,16 +106,15 @@ impl Engine {
         let host = host.cloned().map_or_else(DockerHost::current, Ok)?;
         debug!("connecting to Docker at {host}");
         let handshake = async {
-            with_request_log(host.client()?)
-                .with_timeout(HANDSHAKE_TIMEOUT)
-                .negotiate_version()
-                .await
+            let client = with_request_log(host.client()?).with_timeout(HANDSHAKE_TIMEOUT);
+            // Docker runs three programs to answer, and bollard does not keep the answer.
+            futures::try_join!(client.clone().negotiate_version(), client.version())
         };
         match handshake.await {
-            Ok(docker) => Ok(Self {
+            Ok((docker, version)) => Ok(Self {
                 docker: docker.with_timeout(REQUEST_TIMEOUT),
                 host: host.to_string(),
-                podman_version: OnceCell::new(),
+                version,
             }),
             Err(error) => Err(connection_error(&host.to_string(), &error)),
         }
@@ -163,14 +161,8 @@ impl Engine {
     }
 
     /// Returns the Docker host's architecture, if cudabox supports it.
-    pub async fn arch(&self) -> Result<Option<Arch>> {
-        let version = self.version().await?;
-        Ok(version.arch.and_then(|name| name.parse().ok()))
-    }
-
-    async fn version(&self) -> Result<SystemVersion> {
-        let version = self.docker.version().await;
-        version.map_err(|error| self.api_error("report its version", &error))
+    pub fn arch(&self) -> Option<Arch> {
+        self.version.arch.as_ref()?.parse().ok()
     }
 
     async fn info(&self) -> Result<SystemInfo> {
@@ -203,11 +195,7 @@ impl Engine {
     /// Converts an API error. With the action `list images`, the message is "Docker cannot list
     /// images: ...".
     fn api_error(&self, action: &str, error: &ApiError) -> Error {
-        let is_podman = match self.podman_version.get() {
-            Some(version) => version.is_some(),
-            None => podman::start_hint(&self.host).is_some(),
-        };
-        let name = if is_podman { "Podman" } else { "Docker" };
+        let name = if self.is_podman() { "Podman" } else { "Docker" };
         let (message, fix) = match error {
             ApiError::DockerResponseServerError {
                 message: reason, ..

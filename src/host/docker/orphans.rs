@@ -94,7 +94,7 @@ impl Engine {
             let is_owner_dead = pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists());
             if is_owner_dead && let Some(id) = container.id {
                 debug!(id, "removing an orphaned container");
-                let is_podman = self.is_podman().await.unwrap_or_default();
+                let is_podman = self.is_podman();
                 tokio::time::timeout(REMOVAL_TIMEOUT, remove(&self.docker, &id, is_podman))
                     .await
                     .log_error("remove an orphaned container in time");

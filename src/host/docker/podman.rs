@@ -34,22 +34,16 @@ where
 
 impl Engine {
     /// Returns whether the engine is Podman.
-    pub async fn is_podman(&self) -> Result<bool> {
-        Ok(self.podman_version().await?.is_some())
+    pub fn is_podman(&self) -> bool {
+        self.podman_version().is_some()
     }
 
     /// Returns Podman's version, or `None` if the engine is Docker.
-    pub(super) async fn podman_version(&self) -> Result<Option<PodmanVersion>> {
-        let query = async || {
-            let version = self.version().await?;
-            let mut components = version.components.iter().flatten();
-            let podman = components.find(|component| component.name.starts_with("Podman"));
-            Ok(podman.map(|podman| {
-                let mut numbers = podman.version.split('.').flat_map(str::parse);
-                (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
-            }))
-        };
-        self.podman_version.get_or_try_init(query).await.copied()
+    pub(super) fn podman_version(&self) -> Option<PodmanVersion> {
+        let mut components = self.version.components.iter().flatten();
+        let podman = components.find(|component| component.name.starts_with("Podman"))?;
+        let mut numbers = podman.version.split('.').flat_map(str::parse);
+        Some((numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)))
     }
 
     /// Returns whether Podman is rootless. Podman 4.3 says so only in a field of its own.

@@ -42,15 +42,6 @@ impl Store {
             .filter(|download| !self.has(&download.blob))
             .collect();
         let blobs: HashSet<_> = missing.iter().map(|download| download.blob).collect();
-        if let Err(error) = self.check_free_space(&blobs) {
-            let failure = spawn_background(async { Err(error) });
-            return PendingDownloads(Arc::new(
-                missing
-                    .iter()
-                    .map(|download| (download.blob, failure.clone()))
-                    .collect(),
-            ));
-        }
         let size = blobs
             .iter()
             .fold(0, |sum, blob| blob.size.saturating_add(sum));
@@ -121,6 +112,7 @@ impl Store {
     /// Downloads the files that are not in the cache. The largest start first, so that no large
     /// download is left running alone at the end.
     pub async fn fetch_all(&self, mut downloads: Vec<Download>) -> Result<()> {
+        self.check_free_space(&downloads.iter().map(|download| download.blob).collect())?;
         downloads.sort_by_key(|download| std::cmp::Reverse(download.blob.size));
         self.start_fetching(downloads).wait_for_all().await
     }

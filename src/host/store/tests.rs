@@ -1,6 +1,9 @@
 //! Tests the cache against a loopback server that can be told to misbehave.
 
 use std::io;
+use std::io::Write;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -156,6 +159,53 @@ fn respond(content: &'static [u8], offset: usize, max_bytes: usize) -> Response 
 
 fn serve_content(request: ReceivedRequest) -> Response {
     respond(CONTENT, request.offset, usize::MAX)
+}
+
+#[tokio::test]
+async fn a_plain_http_server_gets_few_requests_that_it_has_not_answered() {
+    let [waiting, most] = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
+    let (counter, full) = (
+        most.clone(),
+        Arc::new(Barrier::new(MAX_PLAIN_HTTP_REQUESTS)),
+    );
+    let handler = async move || {
+        counter.fetch_max(waiting.fetch_add(1, SeqCst) + 1, SeqCst);
+        full.wait().await;
+        // Any further request would arrive meanwhile.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        waiting.fetch_sub(1, SeqCst);
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = RedactedUrl::from_trusted(&format!("http://{}", listener.local_addr().unwrap()));
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(handler)).into_future());
+
+    let http = Http::new(false);
+    let requests = (0..3 * MAX_PLAIN_HTTP_REQUESTS).map(|_| http.bytes(&address));
+    futures::future::try_join_all(requests).await.unwrap();
+    assert_eq!(most.load(SeqCst), MAX_PLAIN_HTTP_REQUESTS);
+}
+
+#[test]
+fn a_file_that_changes_after_this_process_wrote_it_is_found_damaged() {
+    let cache = TempDir::new().unwrap();
+    let store = Store::new(cache.path(), Http::new(true), Terminal::default());
+    let mut writer = store.writer().unwrap();
+    writer.write_all(b"sound").unwrap();
+    let blob = writer.finish().unwrap();
+    store.open(&blob, "it").unwrap();
+
+    let mut file = fs::File::create(store.path(&blob.sha256)).unwrap();
+    file.write_all(b"wrong").unwrap();
+    // A file system's clock may not have moved yet.
+    file.set_modified(SystemTime::now() + Duration::from_secs(5))
+        .unwrap();
+    assert!(
+        store
+            .open(&blob, "it")
+            .unwrap_err()
+            .has_cause(Cause::HashMismatch)
+    );
+    assert!(!store.has(&blob));
 }
 
 #[tokio::test]

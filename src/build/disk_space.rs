@@ -5,13 +5,15 @@
 //! not fit.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::path::Path;
 
 use indicatif::DecimalBytes;
 
 use crate::host::Context;
 use crate::host::cache::{self, CacheCategory};
-use crate::model::{Cause, Error, FREE_SPACE_HINT, Finding, LogError, Result, join_words};
+use crate::host::store::Store;
+use crate::model::{Blob, Cause, Error, FREE_SPACE_HINT, Finding, LogError, Result, join_words};
 
 /// The smallest likely size of the layers, in percent of their downloads. It is below 100 because
 /// static libraries and duplicates are left out.
@@ -28,6 +30,23 @@ pub struct SpaceNeeds {
     pub packages: u64,
     /// The layers that are in the cache, and that Docker does not have.
     pub layers_to_load: u64,
+    /// Whether the new layers are written to the cache as well as to Docker.
+    pub caches_layers: bool,
+}
+
+impl SpaceNeeds {
+    /// Returns what it takes to download these packages and to install them in Docker.
+    pub fn of_packages(store: &Store, packages: impl IntoIterator<Item = Blob>) -> Self {
+        let packages = HashSet::<_>::from_iter(packages);
+        let missing = packages.iter().map(|blob| store.missing_bytes(blob));
+        let sizes = packages.iter().map(|blob| blob.size);
+        Self {
+            downloads: missing.fold(0, u64::saturating_add),
+            packages: sizes.fold(0, u64::saturating_add),
+            layers_to_load: 0,
+            caches_layers: false,
+        }
+    }
 }
 
 /// A file system that the build writes to.
@@ -47,15 +66,20 @@ impl BuildDisk<'_> {
         let mut layers = in_engine.saturating_mul(self.engine_copies);
         let mut downloads = 0;
         if self.has_cache {
-            layers = layers.saturating_add(new_layers);
             downloads = needs.downloads;
+        }
+        if self.has_cache && needs.caches_layers {
+            layers = layers.saturating_add(new_layers);
         }
         if downloads.saturating_add(layers) <= self.free {
             return None;
         }
 
+        let has_no_layers = layers == 0;
         let layers = format!("{qualifier} {}", DecimalBytes(layers));
-        let need = if downloads > 0 {
+        let need = if has_no_layers {
+            format!("the downloads need {}", DecimalBytes(downloads))
+        } else if downloads > 0 {
             let downloads = DecimalBytes(downloads);
             format!("the downloads need {downloads} and the image's layers {layers}")
         } else {
@@ -182,6 +206,7 @@ mod tests {
             downloads: 4 * GB,
             packages: 4 * GB,
             layers_to_load: GB,
+            caches_layers: true,
         };
         let shortage = |free, has_cache, engine_copies| {
             let disk = BuildDisk {
