@@ -43,7 +43,7 @@ pub fn plan_image(
             .flat_map(|spec| unlocked_layers(spec, stack))
             .collect(),
     };
-    venv_layers::link_cudnn_with_other_libraries(&mut layers, stack);
+    venv_layers::link_cudnn_with_other_libraries(&mut layers);
 
     if let Some(conda) = &recipe.conda
         && let Some(layer) = layers.iter_mut().find(|it| it.spec.name == CONDA_LAYER)

@@ -5,8 +5,7 @@
 
 use super::Layer;
 use super::layers::{
-    CUDNN_LAYER, DuplicateLibraries, LayerSpec, WHEEL_LIBRARIES_LAYER, cudnn_wheel,
-    wheel_libraries_layer,
+    CUDNN_LAYER, DuplicateLibraries, LayerSpec, WHEEL_LIBRARIES_LAYER, wheel_libraries_layer,
 };
 use super::lock::Wheel;
 use crate::check::Stack;
@@ -128,16 +127,14 @@ pub fn split(environment: &Layer, stack: &Stack) -> Vec<Layer> {
 
 /// Moves the commands that link cuDNN's wheel into the script that follows CUDA's wheels. That saves
 /// a container, and they need not run again when another Python package changes.
-pub fn link_cudnn_with_other_libraries(layers: &mut Vec<Layer>, stack: &Stack) {
+pub fn link_cudnn_with_other_libraries(layers: &mut Vec<Layer>) {
     let position = |name| layers.iter().position(|layer| layer.spec.name == name);
     let (Some(script), Some(links)) = (position(WHEEL_LIBRARIES_LAYER), position(CUDNN_LAYER))
     else {
         return;
     };
-    // A cuDNN that is not a framework's comes before the script, and `install-last` after it.
-    let is_cudnn = |wheel: &Wheel| wheel.name.as_ref() == cudnn_wheel(stack);
-    let mut later_wheels = layers[script..].iter().flat_map(|layer| &layer.wheels);
-    if links < script || later_wheels.any(is_cudnn) {
+    // A cuDNN that is not the frameworks' wheel has its layer before theirs.
+    if links < script {
         return;
     }
     let links = layers.remove(links).spec;

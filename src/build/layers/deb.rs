@@ -25,6 +25,10 @@ use crate::plan::layers::is_static_library;
 /// The minimum size of a file that goes into the layer. dpkg tests every file against every
 /// `path-exclude` rule, so small files are not worth a rule.
 const LARGE_FILE_BYTES: u64 = 256 << 10;
+/// The size from which a deb's large files are divided among several layers.
+const HUGE_DEB_BYTES: u64 = 300_000_000;
+/// The size at which one of those layers is complete.
+const PART_BYTES: u64 = 150_000_000;
 /// The folders of `/usr/share` that slim base images tell dpkg to leave out.
 const OFTEN_EXCLUDED_FOLDERS: [&str; 6] = ["doc", "groff", "info", "lintian", "locale", "man"];
 
@@ -53,14 +57,20 @@ impl SplitOptions {
     /// A very large deb gets several layers. Docker then loads the first while the others are being
     /// unpacked, which takes about as long.
     pub fn new(deb_size: u64, keeps_static: bool) -> Self {
-        const HUGE_DEB_BYTES: u64 = 300_000_000;
-        const PART_BYTES: u64 = 150_000_000;
-
         Self {
             keeps_static,
             part_bytes: (deb_size >= HUGE_DEB_BYTES).then_some(PART_BYTES),
         }
     }
+}
+
+/// Returns about how many layers a deb of this size has beyond its first. A part holds whole files,
+/// so it is usually twice [`PART_BYTES`], and its files compress to half their size.
+pub fn likely_extra_parts(deb_size: u64) -> usize {
+    if deb_size < HUGE_DEB_BYTES {
+        return 0;
+    }
+    (deb_size / PART_BYTES) as usize
 }
 
 impl DebInput {

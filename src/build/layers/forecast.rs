@@ -38,32 +38,44 @@ pub fn start_unpacking(
     for task in tasks {
         let mut jobs = Vec::new();
         for input in task.packages_to_unpack_early() {
-            let (ready, layers) = mpsc::unbounded();
-            jobs.push((unpacker.start_and_report(input, ready), layers));
+            let (sender, parts) = mpsc::unbounded();
+            let job = unpacker.start_and_report(input, unpacker.next_rank(), sender);
+            jobs.push((job, parts));
         }
         if let TaskKind::Wheels(groups, Some(duplicates)) = &task.kind
             && task.lowered_count > 0
         {
             let toolkit = list_libraries(store, earlier_layers, earlier_jobs.clone());
             for group in groups {
-                let (ready, layers) = mpsc::unbounded();
+                let (sender, parts) = mpsc::unbounded();
                 let linked = with_expected_links(store, unpacker, group, duplicates, &toolkit);
-                let unpacker = unpacker.clone();
+                let (unpacker, rank) = (unpacker.clone(), unpacker.next_rank());
                 let job = spawn_background(async move {
                     let input = UnpackInput::Wheels(linked.await?);
-                    unpacker.start_and_report(input, ready).await
+                    unpacker.start_and_report(input, rank, sender).await
                 });
-                jobs.push((job, layers));
+                jobs.push((job, parts));
             }
         }
         earlier_jobs.extend(jobs.iter().map(|(job, _)| job.clone()));
         lowered.extend(jobs.into_iter().take(task.lowered_count));
     }
 
-    stream::iter(lowered).flat_map(|(job, layers)| {
-        // The stream holds the job, which would be cancelled if it were dropped.
-        let end = job.map(|result| result.log_error("unpack a package ahead of its task"));
-        layers.chain(end.into_stream().flat_map(|()| stream::empty()))
+    stream::iter(lowered).flat_map(|(job, parts)| layers_of(job, parts))
+}
+
+/// Yields the `parts` that a job reports while it runs, and then the rest of its layers.
+fn layers_of(job: UnpackJob, parts: impl Stream<Item = Blob>) -> impl Stream<Item = Blob> {
+    let all = job.into_stream().flat_map(|output| {
+        let output = output.ok_or_log("unpack a package ahead of its task");
+        stream::iter(Vec::from_iter(output.iter().flat_map(|it| it.layers())))
+    });
+    let mut count = 0;
+    let with_positions = parts.enumerate().chain(all.enumerate());
+    with_positions.filter_map(move |(position, layer)| {
+        let is_new = position == count;
+        count += usize::from(is_new);
+        std::future::ready(is_new.then_some(layer))
     })
 }
 
@@ -130,5 +142,35 @@ fn with_expected_links(
             Ok(group)
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::build::layers::unpack::{PackageLayer, UnpackOutput};
+
+    #[tokio::test]
+    async fn each_layer_is_expected_once_whether_or_not_its_job_reported_it() {
+        let layers = [b"a", b"b", b"c"].map(|name| Blob::of(name));
+        let job = spawn_background(async move {
+            let payload = PackageLayer {
+                layer: layers[2],
+                earlier_parts: layers[..2].into(),
+                folders: Default::default(),
+                files: Vec::new(),
+            };
+            Ok(Arc::new(UnpackOutput {
+                payload: Some(payload),
+                ..UnpackOutput::default()
+            }))
+        });
+        for reported in 0..=2 {
+            let parts = stream::iter(layers[..reported].to_vec());
+            assert_eq!(
+                layers_of(job.clone(), parts).collect::<Vec<_>>().await,
+                layers
+            );
+        }
     }
 }

@@ -189,6 +189,10 @@ async fn run_tasks<'a>(
                     runner.run().await?
                 }
             };
+            // A task that was cached, or left to pip, has not collected its bytecode.
+            if let Some(Ok((_, container))) = compilations.finish(task.key).await {
+                stack.release(container);
+            }
             costs.record(task.display_title(), output.size(), was_cached);
             stack.push(task, &output).await?;
             tasks = later_tasks;

@@ -83,16 +83,20 @@ impl<'a> PayloadWriter<'a> {
         let target = self.contents.get(&entry.link).cloned();
         let content = match target.filter(|_| entry.is_hard_link()) {
             None => self.write_content(entry.clone(), data)?,
-            // A hard link cannot lead into another layer, so it becomes a copy.
+            // A hard link cannot lead into another layer, so it becomes a copy for later links.
             Some(mut target) if target.part < self.earlier_parts.len() => {
                 let mut part =
                     File::open(self.store.path(&self.earlier_parts[target.part].sha256))?;
                 part.seek(SeekFrom::Start(target.offset))?;
                 target.entry.path = entry.path.clone();
-                self.write_content(target.entry, &mut BufReader::new(part))?
+                let copy = self.write_content(target.entry, &mut BufReader::new(part))?;
+                self.contents.insert(entry.link.clone(), copy.clone());
+                copy
             }
             Some(target) => {
-                entry.write(&mut self.part, data)?;
+                let mut link = entry.clone();
+                link.link = target.entry.path.clone();
+                link.write(&mut self.part, data)?;
                 target
             }
         };
@@ -169,7 +173,8 @@ mod tests {
             (TarEntry::file("usr/a", 5, true), "first"),
             link("usr/a2", "usr/a"),
             (TarEntry::file("usr/b", 6, false), "second"),
-            link("usr/a3", "usr/a2"),
+            link("usr/a3", "usr/a"),
+            link("usr/a4", "usr/a"),
         ];
         for (entry, text) in entries {
             writer.add(&entry, &mut text.as_bytes(), &modes).unwrap();
@@ -191,11 +196,14 @@ mod tests {
         assert_eq!(
             Vec::from_iter(payload.layers().map(describe)),
             [
-                ["usr ", "usr/a first", "usr/a2 usr/a"],
-                ["usr ", "usr/b second", "usr/a3 first"]
+                &["usr ", "usr/a first", "usr/a2 usr/a"][..],
+                &["usr ", "usr/b second", "usr/a3 first", "usr/a4 usr/a3"]
             ]
         );
         assert_eq!(*reported.borrow(), payload.earlier_parts);
-        assert_eq!(payload.files, ["usr/a", "usr/a2", "usr/b", "usr/a3"]);
+        assert_eq!(
+            payload.files,
+            ["usr/a", "usr/a2", "usr/b", "usr/a3", "usr/a4"]
+        );
     }
 }

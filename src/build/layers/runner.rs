@@ -324,7 +324,19 @@ impl<'a> TaskRunner<'a, '_> {
         )
     }
 
-    /// Turns the container's changes into layers, and starts removing the container.
+    /// Returns whether the next task installs wheels, for which it only reads files and runs Python,
+    /// and would get the same result in this task's container as in a new one.
+    fn next_task_can_use_container(&self) -> bool {
+        // The files of a deb have the mtimes that the layer gives them, but those of an archive do
+        // not. A standalone Python's own bytecode would then be valid in only one of the containers.
+        let mut inputs = self.task.script.inputs.iter();
+        let next_kind = self.later_tasks.first().map(|task| &task.kind);
+        matches!(self.task.kind, TaskKind::Packages(_))
+            && matches!(next_kind, Some(TaskKind::Wheels(..)))
+            && !inputs.any(|input| input.path.starts_with("files/"))
+    }
+
+    /// Turns the container's changes into layers, and hands the container on or starts removing it.
     pub(super) async fn commit(
         &mut self,
         mut snapshotter: Snapshotter<'a>,
@@ -342,9 +354,7 @@ impl<'a> TaskRunner<'a, '_> {
         let (output, tree) = snapshotter.commit(split, timing).await?;
         let (container, original) = snapshotter.into_containers();
         self.stack.pending_removals.extend(original);
-        // Wheels need a container only to read its files and to run its Python.
-        let next_kind = self.later_tasks.first().map(|task| &task.kind);
-        if let (TaskKind::Packages(_), Some(TaskKind::Wheels(..))) = (&self.task.kind, next_kind) {
+        if self.next_task_can_use_container() {
             self.stack.next_container = Some(Rc::new(container));
         } else {
             self.stack.pending_removals.push(container.begin_removal());

@@ -10,7 +10,7 @@
 use std::cmp::Reverse;
 
 use super::conda::CondaLayers;
-use super::deb::{DebInput, SplitOptions};
+use super::deb::{DebInput, SplitOptions, likely_extra_parts};
 use super::order::LoweringRule;
 use super::time_window::{FileOrigin, HostFile, TimeWindow};
 use super::unpack::UnpackInput;
@@ -326,6 +326,10 @@ fn min_size_within_layer_budget(plan: &ImagePlan, outputs: &StageOutputs) -> u64
         .iter()
         .flat_map(|layer| &layer.debs)
         .map(|deb| deb.blob.size);
+    let extra_parts = debs
+        .clone()
+        .map(likely_extra_parts)
+        .fold(0, usize::saturating_add);
     let wheels = layers
         .iter()
         .filter(|layer| layer.is_only_wheels())
@@ -339,12 +343,15 @@ fn min_size_within_layer_budget(plan: &ImagePlan, outputs: &StageOutputs) -> u64
     let spare_layers =
         LAYER_BUDGET.saturating_sub(base_layer_count + 2 * layers.len() + plan.steps.len() + 1);
     sizes
-        .get(spare_layers)
+        .get(spare_layers.saturating_sub(extra_parts))
         .map_or(0, |size| size.saturating_add(1))
 }
 
-/// Returns the debs to unpack. The smallest come first, so that Docker can load their layers while
-/// the largest are still unpacking.
+/// Returns the debs to unpack, in the order of their layers.
+///
+/// Docker syncs a few files for each layer, which is slow while downloads keep the disk busy. It
+/// therefore gets the largest layers first. A deb of several layers comes last, because Docker can
+/// load all but one of those before the unpacking ends.
 fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInput> {
     let input = |deb: &Deb| DebInput {
         name: deb.name.clone(),
@@ -358,7 +365,11 @@ fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInp
         .filter(|deb| deb.source != Origin::Installer)
         .map(input)
         .collect();
-    inputs.sort_by_key(|input| input.blob.size);
+    inputs.sort_by_key(|input| {
+        let size = input.blob.size;
+        let split = input.split.map(|split| (split.part_bytes, Reverse(size)));
+        (split, size)
+    });
     inputs
 }
 

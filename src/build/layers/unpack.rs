@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
 use std::num::NonZero;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::channel::mpsc::{self, UnboundedSender};
@@ -77,6 +78,7 @@ pub struct Unpacker {
     store: Store,
     pub downloads_in_progress: PendingDownloads,
     cores: CoreQueue,
+    rank_count: Arc<AtomicUsize>,
     jobs: Arc<Mutex<HashMap<CacheKey, UnpackJob>>>,
 }
 
@@ -87,26 +89,35 @@ impl Unpacker {
             store,
             downloads_in_progress,
             cores: CoreQueue::new(cores.min(MAX_PARALLEL_UNPACKS)),
+            rank_count: Arc::default(),
             jobs: Arc::default(),
         }
     }
 
     /// Returns the job that unpacks `input`, and starts it if it is new.
     pub fn start(&self, input: UnpackInput) -> UnpackJob {
-        self.start_and_report(input, mpsc::unbounded().0)
+        self.start_and_report(input, self.next_rank(), mpsc::unbounded().0)
     }
 
-    /// Like [`Self::start`], but a new job also sends each layer to `ready` as soon as it is written.
-    pub fn start_and_report(&self, input: UnpackInput, ready: UnboundedSender<Blob>) -> UnpackJob {
+    /// Returns a place in the queue for cores, behind all the earlier ones.
+    pub fn next_rank(&self) -> usize {
+        self.rank_count.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Like [`Self::start`], but a new job has this rank. If it writes several layers, it sends each
+    /// but the last to `parts` as soon as that is complete.
+    pub fn start_and_report(
+        &self,
+        input: UnpackInput,
+        rank: usize,
+        parts: UnboundedSender<Blob>,
+    ) -> UnpackJob {
         let key = CacheKey::new("unpacked packages", (LAYER_FORMAT_VERSION, &input));
-        let mut jobs = self.jobs.lock().unwrap_or_else(PoisonError::into_inner);
-        // Jobs are started in the order of their layers.
-        let rank = jobs.len();
         let store = self.store.clone();
         let downloads_in_progress = self.downloads_in_progress.clone();
         let cores = self.cores.clone();
         let report = move |layer: Blob| {
-            if ready.unbounded_send(layer).is_err() {
+            if parts.unbounded_send(layer).is_err() {
                 tracing::trace!("nothing loads {} ahead of its task", layer.sha256);
             }
         };
@@ -122,7 +133,6 @@ impl Unpacker {
                 cached.is_some(),
             );
             if let Some(output) = cached {
-                output.layers().for_each(report);
                 return Ok(Arc::new(output));
             }
 
@@ -141,13 +151,11 @@ impl Unpacker {
                 };
                 store.put_record(key, &output)?;
                 tracing::debug!("unpacked {}", input.names());
-                if let Some(payload) = &output.payload {
-                    report(payload.layer);
-                }
                 Ok(Arc::new(output))
             })
             .await
         };
+        let mut jobs = self.jobs.lock().unwrap_or_else(PoisonError::into_inner);
         let job = jobs.entry(key);
         job.or_insert_with(|| store::spawn_background(work)).clone()
     }
