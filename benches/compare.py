@@ -44,8 +44,8 @@ class Builders:
     base: str
     folder: Path
     with_peer: bool
-    # Images are remembered by id, because each build takes the tag from the one before.
-    image_ids: list[str] = field(default_factory=list)
+    # The ids of the images that have had each tag. A build takes the tag from the one before.
+    image_ids: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def tag(self) -> str:
@@ -68,7 +68,8 @@ class Builders:
         os.sync()
         spent = measure(command)
         words = [self.docker, "image", "inspect", "--format={{.Id}}", tag]
-        self.image_ids.append(subprocess.check_output(words, text=True).strip())
+        image_id = subprocess.check_output(words, text=True).strip()
+        self.image_ids.setdefault(tag, []).append(image_id)
         return spent
 
     def build_peer(self, name: str, *flags: str, **values: str) -> float | None:
@@ -99,9 +100,9 @@ class Builders:
         label = f"{name}: cache beyond the downloads, GB"
         return row(label, size, self.inspect(self.tag)[0])
 
-    def remove_images(self) -> None:
-        while self.image_ids:
-            words = [self.docker, "rmi", self.image_ids.pop()]
+    def remove_images(self, tag: str) -> None:
+        for image_id in reversed(self.image_ids.pop(tag, [])):
+            words = [self.docker, "rmi", image_id]
             subprocess.run(words, capture_output=True, check=False)
 
     def unchanged(self, name: str) -> Row:
@@ -125,7 +126,7 @@ def debian_cold(builders: Builders) -> Iterator[Row]:
 
 def debian(builders: Builders) -> Iterator[Row]:
     yield from debian_cold(builders)
-    builders.remove_images()
+    builders.remove_images(builders.tag)
     warm = builders.build_with_cudabox(DEBIAN)
     yield row("debian: cache warm, Docker empty, s", seconds(warm), None)
     yield builders.unchanged("debian")
@@ -179,7 +180,7 @@ def torch_cold(builders: Builders) -> Generator[Row, None, Row]:
 def torch(builders: Builders) -> Iterator[Row]:
     cold = yield from torch_cold(builders)
     yield builders.unchanged("torch")
-    yield from publish(builders, cold)
+    published = yield from publish(builders)
 
     # One more apt package rebuilds all of the peer's layers, so both rows are beside its build.
     recipe = TORCH
@@ -192,9 +193,14 @@ def torch(builders: Builders) -> Iterator[Row]:
         files = (cached_files() / it.removeprefix("sha256:") for it in new)
         size = sum(it.stat().st_size for it in files)
         yield row(f"torch: one more {kind} package, MB of new layers", size / 1e6, None)
-    builders.remove_images()
+    builders.remove_images(builders.tag)
     warm = builders.build_with_cudabox(recipe)
     yield row("torch: cache warm, Docker empty, s", seconds(warm), cold.peer)
+
+    # This comes last, because it takes longer than all the rest.
+    if cold.cudabox and cold.peer:
+        whole = (cold.cudabox + published, cold.peer + push_peer(builders))
+        yield row("torch: from recipe to registry, s", *whole)
 
 
 def cached_files() -> Path:
@@ -219,25 +225,29 @@ def loopback_registry(folder: Path) -> Iterator[str]:
     shutil.rmtree(folder / "registry")
 
 
-def publish(builders: Builders, cold: Row) -> Iterator[Row]:
-    """Pushes the images that were just built, and adds the time of their cold builds.
+def publish(builders: Builders) -> Generator[Row, None, float]:
+    """Publishes the image that was just built, and also returns the seconds that took.
 
     `publish` always runs the checks, so their time is measured again and taken off.
     """
     with loopback_registry(builders.folder) as registry:
         flags = [f"--to={registry}/ours", "--allow-untested"]
         os.sync()
-        ours = seconds(measure(builders.cudabox("publish", *flags)))
-        checks = seconds(measure(builders.cudabox("verify")))
-        yield row("torch: verify, s", checks, None)
-        yield row("torch: publish, less the checks, s", ours - checks, None)
-        if cold.cudabox and cold.peer:
-            name = f"{registry}/peer"
-            measure(Command([builders.docker, "tag", f"{builders.tag}:peer", name]))
-            peer = seconds(measure(Command([builders.docker, "push", name])))
-            measure(Command([builders.docker, "rmi", name]))
-            whole = cold.cudabox + ours - checks
-            yield row("torch: from recipe to registry, s", whole, cold.peer + peer)
+        whole = seconds(measure(builders.cudabox("publish", *flags)))
+    checks = seconds(measure(builders.cudabox("verify")))
+    yield row("torch: verify, s", checks, None)
+    yield row("torch: publish, less the checks, s", whole - checks, None)
+    return whole - checks
+
+
+def push_peer(builders: Builders) -> float:
+    with loopback_registry(builders.folder) as registry:
+        name = f"{registry}/peer"
+        measure(Command([builders.docker, "tag", f"{builders.tag}:peer", name]))
+        os.sync()
+        spent = measure(Command([builders.docker, "push", name]))
+        measure(Command([builders.docker, "rmi", name]))
+    return seconds(spent)
 
 
 def cpu_seconds(command: Command) -> float:
@@ -288,7 +298,8 @@ def run_benchmark(name: str, args: argparse.Namespace) -> Iterator[Row]:
         try:
             yield from benchmark(builders)
         finally:
-            builders.remove_images()
+            for tag in list(builders.image_ids):
+                builders.remove_images(tag)
 
 
 def with_medians(rows: Iterable[Row]) -> Iterator[Row]:

@@ -45,8 +45,10 @@ fn the_cudnn_wheel_is_shared_where_the_recipe_allows_it_and_a_lock_keeps_its_cho
         .exits(0)
         .says(&format!("{LINKS}include/*.h"))
         .text;
+    // The links follow cuDNN's wheel, and are not made again when another package changes.
+    let order = ["-r /tmp/pip-cuda.txt", LINKS, "-r /tmp/pip.txt"];
     assert!(
-        rendered.find(&format!("{LINKS}lib/")) > rendered.rfind("pip install"),
+        order.map(|text| rendered.find(text).unwrap()).is_sorted(),
         "{rendered}"
     );
     assert!(!rendered.contains("libcudnn9"), "{rendered}");

@@ -1,7 +1,7 @@
 //! Compiles the Python modules of unpacked wheels into a layer of bytecode.
 //!
 //! That needs the image's Python and the modules, but none of the wheels' large libraries. It can
-//! therefore run for several tasks at once, before Docker has loaded their layers.
+//! therefore run ahead of its task, before Docker has loaded the wheels' layers.
 //!
 //! A task is one unit of a build, such as installing a group of packages. A payload is a layer of
 //! files that were unpacked from packages. `Store` is cudabox's cache on disk.
@@ -71,10 +71,8 @@ impl<'a> Compilations<'a> {
     pub fn new() -> (Self, impl Future<Output = ()>) {
         let (work, queue) = mpsc::unbounded();
         let results = HashMap::new();
-        (
-            Self { work, results },
-            queue.for_each_concurrent(None, identity),
-        )
+        // Each uses every core, and the first is needed first.
+        (Self { work, results }, queue.for_each(identity))
     }
 
     pub fn has(&self, task: CacheKey) -> bool {

@@ -254,7 +254,7 @@ impl<'a> TaskRunner<'a, '_> {
             expects_comparison,
         )
         .await;
-        self.stack.remove_unused();
+        self.stack.remove_unused().await;
         snapshotter
     }
 

@@ -7,7 +7,7 @@
 //! the hash and size of a file, not its content.
 
 use std::collections::HashSet;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use bollard::models::ImageConfig;
 use serde::{Deserialize, Serialize};
@@ -84,6 +84,8 @@ pub struct LayerStack<'a> {
     container: Option<SharedContainer<'a>>,
     /// The container in which the running task has made its layers. It becomes `container`.
     pub next_container: Option<SharedContainer<'a>>,
+    /// The containers that have been released, and that a job may still use.
+    outdated_in_use: Vec<Weak<BuildContainer<'a>>>,
     /// The containers that tasks have finished with. Docker removes them while it starts the next.
     pub pending_removals: Vec<Container<'a>>,
 }
@@ -139,6 +141,7 @@ impl<'a> LayerStack<'a> {
             tree: None,
             container: None,
             next_container: None,
+            outdated_in_use: Vec::new(),
             pending_removals: Vec::new(),
         })
     }
@@ -342,21 +345,29 @@ impl<'a> LayerStack<'a> {
         let engine = self.context.engine().await?;
         let starting = engine.start_build_container(&image, Some(MOUNT_DIR), NetworkAccess::None);
         let container = Rc::new(starting.await?);
-        self.remove_unused();
+        self.remove_unused().await;
         Ok(self.container.insert(container).clone())
     }
 
     /// Starts removing a container, unless another job still uses it.
     pub fn release(&mut self, container: SharedContainer<'a>) {
-        let unused = Rc::into_inner(container).map(BuildContainer::begin_removal);
-        self.pending_removals.extend(unused);
+        match Rc::try_unwrap(container) {
+            Ok(unused) => self.pending_removals.push(unused.begin_removal()),
+            Err(in_use) => self.outdated_in_use.push(Rc::downgrade(&in_use)),
+        }
     }
 
     /// Waits until the finished containers are gone, and starts removing their images. That takes
     /// no time once another container has started, because both wait for one sync of Docker's disk.
-    pub fn remove_unused(&mut self) {
-        self.pending_removals.clear();
-        self.unfinished.begin_removing_replaced();
+    pub async fn remove_unused(&mut self) {
+        for container in std::mem::take(&mut self.pending_removals) {
+            container.remove().await;
+        }
+        // Docker refuses to remove the image of a container.
+        self.outdated_in_use.retain(|it| it.strong_count() > 0);
+        if self.outdated_in_use.is_empty() {
+            self.unfinished.begin_removing_replaced();
+        }
     }
 
     /// Loads the final image into Docker, labelled with `key`.
@@ -378,13 +389,15 @@ impl<'a> LayerStack<'a> {
             .chain([(KEY_LABEL.to_owned(), key.to_string())]);
         image_config.labels.get_or_insert_default().extend(labels);
         let _spinner = self.context.terminal.spinner("loading into Docker");
+        // Docker loads the last layers meanwhile.
+        self.preload(&[]).await?;
+        self.remove_unused().await;
         let layers = self.preloaded_layers(&[]).await?;
         let config = config::json(&image_config, self.plan.arch, self.plan.created, &layers);
         let image = self
             .loader
             .load(&config, &ids_of(&layers), self.tag)
             .await?;
-        self.pending_removals.clear();
         self.unfinished.remove().await?;
         Ok(image)
     }

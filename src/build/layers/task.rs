@@ -347,11 +347,8 @@ fn min_size_within_layer_budget(plan: &ImagePlan, outputs: &StageOutputs) -> u64
         .map_or(0, |size| size.saturating_add(1))
 }
 
-/// Returns the debs to unpack, in the order of their layers.
-///
-/// Docker syncs a few files for each layer, which is slow while downloads keep the disk busy. It
-/// therefore gets the largest layers first. A deb of several layers comes last, because Docker can
-/// load all but one of those before the unpacking ends.
+/// Returns the debs to unpack. The smallest come first, so that Docker can load their layers while
+/// the largest are still unpacking.
 fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInput> {
     let input = |deb: &Deb| DebInput {
         name: deb.name.clone(),
@@ -365,11 +362,7 @@ fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInp
         .filter(|deb| deb.source != Origin::Installer)
         .map(input)
         .collect();
-    inputs.sort_by_key(|input| {
-        let size = input.blob.size;
-        let split = input.split.map(|split| (split.part_bytes, Reverse(size)));
-        (split, size)
-    });
+    inputs.sort_by_key(|input| input.blob.size);
     inputs
 }
 

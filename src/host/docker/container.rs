@@ -163,6 +163,14 @@ impl<'a> Container<'a> {
         })
     }
 
+    /// Removes the container. Dropping it does the same, but blocks the thread meanwhile.
+    pub async fn remove(mut self) {
+        let removal = remove(&self.engine.docker, &self.id, self.removal.is_podman);
+        let removed = tokio::time::timeout(REMOVAL_TIMEOUT, removal).await;
+        removed.log_error("remove the container in time");
+        self.removal.is_cancelled = true;
+    }
+
     /// Starts the container, leaves it running, and returns its id.
     pub async fn start_detached(mut self) -> Result<String> {
         self.engine

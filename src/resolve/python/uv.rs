@@ -25,6 +25,8 @@ const MIN_VERSION: [u32; 2] = [0, 8];
 
 /// The variable that limits uv's requests at a time.
 const CONCURRENCY_VARIABLE: &str = "UV_CONCURRENT_DOWNLOADS";
+/// That limit for an index of plain HTTP. It leaves room for cudabox's own requests to the server.
+const PLAIN_HTTP_CONCURRENCY: usize = MAX_PLAIN_HTTP_REQUESTS - 2;
 
 /// The text that the Python of [`Uv::non_building_python`] prints before it exits.
 pub(super) const BUILD_BLOCKED: &str = "cudabox-runs-no-build-backend";
@@ -88,7 +90,7 @@ impl<'a> Uv<'a> {
         if self.default_index().is_some_and(is_plain)
             && std::env::var_os(CONCURRENCY_VARIABLE).is_none()
         {
-            command.env(CONCURRENCY_VARIABLE, MAX_PLAIN_HTTP_REQUESTS.to_string());
+            command.env(CONCURRENCY_VARIABLE, PLAIN_HTTP_CONCURRENCY.to_string());
         }
         if self.context.http.is_offline() {
             command.env("UV_OFFLINE", "1");
