@@ -4,7 +4,8 @@
 Both builders get the same base and mirrors, and take turns. `debian` needs 25 GB of disk. `torch`
 needs 60 GB, and the variables CUDABOX_UBUNTU_MIRROR, CUDABOX_NVIDIA_MIRROR, CUDABOX_PYTHON_INDEX
 and CUDABOX_KEYRING, whose values the peer is given too. Use a Docker daemon that holds no image
-from cudabox, or cudabox's builds are not cold. BuildKit's cache is left for you to prune.
+from cudabox, or cudabox's builds are not cold. Use a base that has its security updates, which only
+cudabox would install. BuildKit's cache is left for you to prune.
 
 `debian-cold` and `torch-cold` are the first parts of those two, and are worth repeating with
 `--rounds`. `torch` also needs `docker-registry`, and `apptainer` needs `apptainer`.
