@@ -41,7 +41,9 @@ fn large_packages_go_below_the_scripts_and_are_loaded_meanwhile() {
     if lacks_docker() {
         return;
     }
-    let project = Project::with_stand_ins("");
+    let mut project = Project::with_stand_ins("");
+    // What is unpacked, compiled and saved depends on the cache, which other tests share.
+    project.env.push(("CUDABOX_CACHE", "empty".into()));
     let (server, name) = (&project.server, &project.name);
     let repository = nvidia::repository(server);
     nvidia::publish_toolkit(&repository, "12.9.0", 37);
