@@ -101,10 +101,12 @@ class Builders:
         label = f"{name}: cache beyond the downloads, GB"
         return row(label, size, self.inspect(self.tag)[0])
 
-    def remove_images(self, tag: str) -> None:
-        for image_id in reversed(self.image_ids.pop(tag, [])):
-            words = [self.docker, "rmi", image_id]
-            subprocess.run(words, capture_output=True, check=False)
+    def remove_images(self, *tags: str) -> None:
+        """Removes the images that have had these tags, or else all."""
+        for tag in tags or list(self.image_ids):
+            for image_id in reversed(self.image_ids.pop(tag, [])):
+                words = [self.docker, "rmi", image_id]
+                subprocess.run(words, capture_output=True, check=False)
 
     def unchanged(self, name: str) -> Row:
         (usual,) = median_costs([self.cudabox("build", "--no-verify")], 20)
@@ -127,7 +129,7 @@ def debian_cold(builders: Builders) -> Iterator[Row]:
 
 def debian(builders: Builders) -> Iterator[Row]:
     yield from debian_cold(builders)
-    builders.remove_images(builders.tag)
+    builders.remove_images()
     warm = builders.build_with_cudabox(DEBIAN)
     yield row("debian: cache warm, Docker empty, s", seconds(warm), None)
     yield builders.unchanged("debian")
@@ -299,8 +301,7 @@ def run_benchmark(name: str, args: argparse.Namespace) -> Iterator[Row]:
         try:
             yield from benchmark(builders)
         finally:
-            for tag in list(builders.image_ids):
-                builders.remove_images(tag)
+            builders.remove_images()
 
 
 def with_medians(rows: Iterable[Row]) -> Iterator[Row]:

@@ -45,7 +45,7 @@ def cold_round(builders: Builders, mirror: str) -> tuple[planning.Cost, float]:
     ours = builders.build_with_cudabox(RECIPE)
     values = {"DEBIAN_MIRROR": mirror, "CHANNEL": channel(), "SPECS": SPECS}
     peer = builders.build_peer("conda", "--no-cache", **values)
-    for image in builders.image_ids:
+    for image in (it for ids in builders.image_ids.values() for it in ids):
         words = [builders.docker, "run", "--rm", image, "sh", "-c", SMOKE_TEST]
         subprocess.run(words, check=True)
     builders.remove_images()
