@@ -5,6 +5,7 @@ mod cache_key;
 pub mod certificates;
 pub mod conda;
 mod container;
+mod cores;
 pub mod credentials;
 mod deb_version;
 mod driver_packages;
@@ -30,6 +31,7 @@ pub use cache_key::CacheKey;
 pub use container::{
     ContainerSettings, ContainerVariable, Ports, PublishedPort, Volume, VolumeSource,
 };
+pub use cores::core_count;
 pub use deb_version::DebVersion;
 pub use driver_packages::{PLACEHOLDER_CONTROL, installs_driver, is_driver};
 pub use error::{Error, ExitClass, FREE_SPACE_HINT, IoContext, Result};

@@ -18,7 +18,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use crate::build::ImageContents;
 use crate::host::Context;
 use crate::host::store::{Store, run_blocking};
-use crate::model::{Blob, CacheKey, HashingReader, IoContext, Result};
+use crate::model::{Blob, CacheKey, HashingReader, IoContext, Result, core_count};
 
 const COMPRESSION_LEVEL: u32 = 6;
 /// Each chunk is deflated on its own and ends on a byte boundary, so the chunks concatenate into
@@ -76,9 +76,7 @@ pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
         let path = store.path(&layer.sha256);
         let mut input = HashingReader::new(File::open(&path).io_context("read", &path)?);
         let mut writer = store.writer()?;
-        let threads = thread::available_parallelism()
-            .map_or(1, usize::from)
-            .min(MAX_THREADS);
+        let threads = core_count().min(MAX_THREADS);
         compress(&mut input, &mut writer, threads).io_context("compress", &path)?;
         if input.hasher.blob() != layer {
             return Err(store.remove_damaged(&layer, "a layer"));

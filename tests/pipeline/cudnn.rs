@@ -46,7 +46,8 @@ fn the_cudnn_wheel_is_shared_where_the_recipe_allows_it_and_a_lock_keeps_its_cho
         .says(&format!("{LINKS}include/*.h"))
         .text;
     // The links follow cuDNN's wheel, and are not made again when another package changes.
-    let order = ["-r /tmp/pip-cuda.txt", LINKS, "-r /tmp/pip.txt"];
+    let links = format!("{LINKS}lib/");
+    let order = ["-r /tmp/pip-cuda.txt", &links, "-r /tmp/pip.txt"];
     assert!(
         order.map(|text| rendered.find(text).unwrap()).is_sorted(),
         "{rendered}"

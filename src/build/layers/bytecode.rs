@@ -71,7 +71,7 @@ impl<'a> Compilations<'a> {
     pub fn new() -> (Self, impl Future<Output = ()>) {
         let (work, queue) = mpsc::unbounded();
         let results = HashMap::new();
-        // Each uses every core, and the first is needed first.
+        // They run one at a time, because each uses every core and the earliest is needed first.
         (Self { work, results }, queue.for_each(identity))
     }
 

@@ -1,7 +1,8 @@
 //! Shares the machine's cores among the jobs that unpack packages.
 //!
 //! Docker loads layers in the image's order, and cannot begin one before those below it. Of the jobs
-//! that are ready, the one whose layer is lowest therefore runs first, whenever its download ended.
+//! whose packages are downloaded, the one with the lowest layer therefore runs first. A job's rank
+//! is its position in that order.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

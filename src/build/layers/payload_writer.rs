@@ -8,10 +8,11 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
 use super::unpack::PackageLayer;
-use crate::formats::tar_entries::{self, TarEntry, TarPath};
+use crate::formats::tar_entries::{self, BLOCK_BYTES, TarEntry, TarPath};
 use crate::host::store::{BlobWriter, Store};
 use crate::model::{Blob, IoContext, Result};
 
+/// The layers of one deb, while they are being written.
 pub struct PayloadWriter<'a> {
     store: &'a Store,
     /// The size at which a part is complete. With `None` there is only one.
@@ -83,7 +84,7 @@ impl<'a> PayloadWriter<'a> {
         let target = self.contents.get(&entry.link).cloned();
         let content = match target.filter(|_| entry.is_hard_link()) {
             None => self.write_content(entry.clone(), data)?,
-            // A hard link cannot lead into another layer, so it becomes a copy for later links.
+            // A hard link cannot lead into another layer. It becomes a copy, which later links share.
             Some(mut target) if target.part < self.earlier_parts.len() => {
                 let mut part =
                     File::open(self.store.path(&self.earlier_parts[target.part].sha256))?;
@@ -110,12 +111,10 @@ impl<'a> PayloadWriter<'a> {
         entry: TarEntry,
         data: &mut dyn Read,
     ) -> io::Result<WrittenContent> {
-        const TAR_BLOCK_BYTES: u64 = 512;
-
         entry.write(&mut self.part, data)?;
         Ok(WrittenContent {
             part: self.earlier_parts.len(),
-            offset: self.part.blob().size - entry.size().next_multiple_of(TAR_BLOCK_BYTES),
+            offset: self.part.blob().size - entry.size().next_multiple_of(BLOCK_BYTES),
             entry,
         })
     }

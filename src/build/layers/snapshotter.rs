@@ -145,7 +145,7 @@ impl<'a> Snapshotter<'a> {
         })
     }
 
-    /// Returns the script's container, and starts removing the other. Dropping that waits for it.
+    /// Returns the script's container, and the container for comparison, whose removal has begun.
     pub fn into_containers(self) -> (BuildContainer<'a>, Option<Container<'a>>) {
         let original = self.original.map(BuildContainer::begin_removal);
         (self.container, original)

@@ -7,7 +7,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -21,7 +20,7 @@ use super::deb::DebInput;
 use super::wheel::WheelGroup;
 use crate::build::log_lookup;
 use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, run_blocking};
-use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result};
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result, core_count};
 
 /// The limit on parallel unpacking, which bounds memory use. A package may need 64 MB for xz's
 /// dictionary, though few need more than 8 MB.
@@ -84,7 +83,7 @@ pub struct Unpacker {
 
 impl Unpacker {
     pub fn new(store: Store, downloads_in_progress: PendingDownloads) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let cores = core_count();
         Self {
             store,
             downloads_in_progress,

@@ -10,8 +10,8 @@ use std::sync::Mutex;
 
 use super::{DebPackage, Origin};
 use crate::formats::decompress;
-use crate::model::Blob;
 use crate::model::facts::Arch;
+use crate::model::{Blob, core_count};
 
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 
@@ -100,7 +100,7 @@ pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebP
 }
 
 fn parallel_xz_decoder(compressed: impl Read) -> io::Result<impl Read> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = core_count();
     let mut settings = liblzma::stream::MtStreamBuilder::new();
     let stream = settings
         // The decoder uses fewer threads if four would need more than 128 MiB.

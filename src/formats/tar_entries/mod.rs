@@ -10,7 +10,7 @@ use tar::{EntryType, Header};
 
 pub use reading::{for_each_entry, for_each_layer_entry, for_each_relative_entry};
 
-const BLOCK_BYTES: u64 = 512;
+pub const BLOCK_BYTES: u64 = 512;
 /// The name prefix of a whiteout, which is a file that marks a lower layer's path as deleted.
 pub const WHITEOUT: &[u8] = b".wh.";
 

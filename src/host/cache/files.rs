@@ -16,7 +16,7 @@ use super::{CacheCategory, CacheItem, CacheLocation};
 use crate::files::folder_entries;
 use crate::host::settings::Settings;
 use crate::host::store::{OVERRIDES_FOLDER, Store, run_blocking};
-use crate::model::{Blob, IoContext, LogError, Result, Sha256};
+use crate::model::{Blob, IoContext, LogError, Result, Sha256, core_count};
 
 /// The store's subfolders, and the kind of item in each.
 const STORE_FOLDERS: [(&str, CacheCategory); 6] = [
@@ -142,7 +142,7 @@ pub async fn remove_damaged_files(store: &Store) -> Result<(usize, Vec<Sha256>)>
             Ok(Some(expected_hash))
         })
     };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = core_count();
     let damaged: Vec<_> = stream::iter(&hashes)
         .map(check)
         .buffer_unordered(cores)

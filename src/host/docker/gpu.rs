@@ -142,7 +142,7 @@ impl Engine {
             if only_method.is_some_and(|allowed| allowed != method) || !self.has_form(form).await? {
                 continue;
             }
-            let request = match self.obstacle_to(form).await? {
+            let request = match self.obstacle_to(form) {
                 Some(reason) => Err(reason),
                 None => GpuRequest::new(form, gpus),
             };
@@ -183,9 +183,9 @@ impl Engine {
     }
 
     /// Returns why this form of request cannot work, if that is known without trying it.
-    async fn obstacle_to(&self, form: GpuRequestForm) -> Result<Option<String>> {
+    fn obstacle_to(&self, form: GpuRequestForm) -> Option<String> {
         let api = self.docker.client_version();
-        Ok(match (form, self.podman_version()) {
+        match (form, self.podman_version()) {
             (GpuRequestForm::Cdi, Some((major, minor))) => ((major, minor) < FIRST_PODMAN_WITH_CDI)
                 .then(|| format!("it needs the API of Podman 5.4, and this is {major}.{minor}")),
             (GpuRequestForm::Cdi, None) => ((api.major_version, api.minor_version)
@@ -196,7 +196,7 @@ impl Engine {
                 Some("Docker is not on a local socket".into())
             }
             _ => None,
-        })
+        }
     }
 
     /// Starts a sandbox with `gpu` and checks that the GPU is there. The inner error says why not.

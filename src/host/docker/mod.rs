@@ -107,7 +107,8 @@ impl Engine {
         debug!("connecting to Docker at {host}");
         let handshake = async {
             let client = with_request_log(host.client()?).with_timeout(HANDSHAKE_TIMEOUT);
-            // Docker runs three programs to answer, and bollard does not keep the answer.
+            // The negotiation discards the version that it reads. That request is slow, so the two
+            // run at once.
             futures::try_join!(client.clone().negotiate_version(), client.version())
         };
         match handshake.await {

@@ -12,7 +12,9 @@ use futures::{StreamExt, stream};
 use tracing::debug;
 
 use super::{Store, run_blocking};
-use crate::model::{Blob, Cause, Error, IoContext, LogError, LogIoError, Result, Sha256};
+use crate::model::{
+    Blob, Cause, Error, IoContext, LogError, LogIoError, Result, Sha256, core_count,
+};
 
 /// The cached files that this process has seen, shared between the clones of a [`Store`].
 #[derive(Clone, Default)]
@@ -74,7 +76,7 @@ impl Store {
 
     /// Returns whether all of these files are intact. It checks every one, in parallel.
     pub async fn all_intact(&self, blobs: Vec<Blob>) -> bool {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = core_count();
         let checks = stream::iter(blobs)
             .map(async |blob| self.is_intact(&blob).await)
             .buffer_unordered(cores);
