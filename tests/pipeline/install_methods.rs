@@ -77,13 +77,7 @@ fn publish_local_repository(folder: &Path, name: &str, version: &str, fill: impl
         "Package: {name}\nVersion: {version}\nArchitecture: amd64\nMaintainer: test\nDescription: test\n"
     );
     write(&tree.path().join("DEBIAN/control"), &control);
-    sh(
-        tree.path(),
-        &format!(
-            "chmod -R 755 . && mkdir -p {0} && dpkg-deb -Zgzip --build . {0}",
-            folder.display()
-        ),
-    );
+    nvidia::pack_deb(tree.path(), folder);
 }
 
 #[test]

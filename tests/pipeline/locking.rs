@@ -114,6 +114,10 @@ fn an_index_needs_a_trusted_signature() {
 #[test]
 fn a_mirrors_password_reaches_no_lock_or_message() {
     let mut project = project("cuda: {version: 12.8, profile: runtime}\npip: [absent]");
+    // No other test has this index, so it is downloaded although the cache is shared.
+    let repository = nvidia::repository(&project.server);
+    nvidia::publish_deb(&repository, &project.name, "1", "", &[]);
+    nvidia::sign(&project.server);
     for (_, value) in &mut project.env {
         *value = value.replace("http://", "http://me:hunter2@");
     }

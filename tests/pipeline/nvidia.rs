@@ -2,6 +2,8 @@
 //! and its tiny packages have the real ones' names, versions and dependencies.
 
 use std::path::Path;
+use std::sync::LazyLock;
+use std::time::UNIX_EPOCH;
 
 use tempfile::TempDir;
 
@@ -34,11 +36,23 @@ pub fn publish_deb(
     for (path, text) in files {
         write(&tree.path().join(path), text);
     }
+    pack_deb(tree.path(), folder);
+}
+
+/// Packs `tree` as a deb in `folder`.
+///
+/// The same tree gives the same bytes throughout a run, so the tests share the cached layers of
+/// CUDA and of everything above it, such as Python. The next run gets other bytes, and therefore
+/// builds those layers with its own code although the cache is kept.
+pub fn pack_deb(tree: &Path, folder: &Path) {
+    static RUN_START: LazyLock<u64> = LazyLock::new(|| UNIX_EPOCH.elapsed().unwrap().as_secs());
+    // dpkg-deb gives this time to every newer file. A file's clock can lag behind this one.
+    let time = *RUN_START - 1;
+    let folder = folder.display();
     sh(
-        tree.path(),
+        tree,
         &format!(
-            "chmod -R 755 . && mkdir -p {0} && dpkg-deb -Zgzip --build . {0}",
-            folder.display()
+            "chmod -R 755 . && mkdir -p {folder} && SOURCE_DATE_EPOCH={time} dpkg-deb -Zgzip --build . {folder}"
         ),
     );
 }
