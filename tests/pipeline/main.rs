@@ -17,6 +17,8 @@ mod conda_lock;
 mod conda_setup;
 mod cudnn;
 mod data_loss;
+#[path = "../support/deadline.rs"]
+mod deadline;
 mod docker_hosts;
 mod dockerignore;
 mod engines;

@@ -9,6 +9,7 @@ use std::sync::{LazyLock, Once};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::deadline::Deadline;
 use crate::nvidia;
 use crate::server::Server;
 
@@ -96,6 +97,7 @@ pub struct Project {
     pub name: String,
     /// The environment variables of every cudabox command that the project runs.
     pub env: Vec<(&'static str, String)>,
+    _deadline: Deadline,
 }
 
 impl Project {
@@ -111,6 +113,7 @@ impl Project {
             server: Server::start(),
             name,
             env: Vec::new(),
+            _deadline: Deadline::start(),
         };
         project.write_recipe(recipe);
         project

@@ -2,6 +2,8 @@
 //! the commands in its `console` blocks, and compares their exit codes and output with the page.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
+#[path = "../support/deadline.rs"]
+mod deadline;
 mod output;
 mod page;
 #[path = "../support/skip.rs"]
@@ -14,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::{env, fs};
 
+use deadline::Deadline;
 use page::{ShownCommand, Step};
 
 const TUTORIAL: &str = include_str!("../../docs/tutorial.md");
@@ -103,6 +106,7 @@ struct Shell {
     root: PathBuf,
     current_dir: PathBuf,
     user: Option<user::OrdinaryUser>,
+    _deadline: Deadline,
 }
 
 impl Shell {
@@ -115,6 +119,7 @@ impl Shell {
             current_dir: root.clone(),
             root,
             user: None,
+            _deadline: Deadline::start(),
         }
     }
 

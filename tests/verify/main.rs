@@ -5,6 +5,8 @@
 #![cfg(target_os = "linux")]
 
 mod checks;
+#[path = "../support/deadline.rs"]
+mod deadline;
 mod gpu_requests;
 mod run;
 #[path = "../support/skip.rs"]

@@ -11,6 +11,8 @@ use std::time::Duration;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::deadline::Deadline;
+
 pub const BINARY: &str = env!("CARGO_BIN_EXE_cudabox");
 const PROGRAMS: [&str; 10] = [
     "sh", "cat", "sleep", "id", "stty", "df", "grep", "find", "dd", "wc",
@@ -34,6 +36,7 @@ pub struct Image {
     pub name: String,
     /// The folder in which cudabox runs.
     pub folder: TempDir,
+    _deadline: Deadline,
 }
 
 impl Image {
@@ -41,6 +44,7 @@ impl Image {
     /// Dockerfile lines.
     pub fn new(files: &[(&str, &[u8])], changes: &[&str]) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let deadline = Deadline::start();
         let name = format!(
             "cudabox-test-{}-{}:latest",
             std::process::id(),
@@ -77,6 +81,7 @@ impl Image {
         Self {
             name,
             folder: tempfile::tempdir().unwrap(),
+            _deadline: deadline,
         }
     }
 
