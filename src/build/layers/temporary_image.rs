@@ -74,7 +74,11 @@ impl<'a> TemporaryImage<'a> {
     ) -> Result<ImageId> {
         let is_same =
             |image: &&DockerImage| diff_ids(image) == layers && image.labels == self.labels;
-        if let Some(image) = self.current.as_ref().filter(is_same) {
+        // The loader may not count the layers of an image that an earlier build left. Only a load
+        // changes that, and the preloader asks for the same layers until it does.
+        if let Some(image) = self.current.as_ref().filter(is_same)
+            && loader.shared_layer_count(layers) == layers.len()
+        {
             return Ok(image.id.clone());
         }
         let image_config = ImageConfig {

@@ -17,6 +17,12 @@ use crate::project::DEBIAN;
 /// body of the response. If the function returns `None`, the relay answers 404.
 type Rewrite = (&'static str, fn(&str) -> Option<String>);
 
+const CONTAINERD_STORE: Rewrite = ("/info", |body| {
+    edit_json(body, |info| {
+        info["DriverStatus"] = json!([["driver-type", "io.containerd.snapshotter.v1"]])
+    })
+});
+
 /// Starts a relay with these rules, and points the fixture's commands at it.
 fn start_relay(fixture: &mut Fixture, rewrites: &'static [Rewrite]) {
     let real = fixture.docker_socket();
@@ -128,6 +134,23 @@ fn an_image_that_docker_could_not_unpack_is_neither_built_nor_fresh() {
 }
 
 #[test]
+fn a_failed_builds_images_do_not_stall_a_build_whose_cache_has_no_record_of_them() {
+    let keys = "cuda: {version: 12.9, profile: runtime}\nsteps: [{run: exit 7}]";
+    let Some(mut fixture) = Fixture::new(keys) else {
+        return;
+    };
+    fixture.run("build --no-verify").exits(1);
+    fixture.sh(r#"docker images cudabox-packages | grep "$name.*-preloaded""#);
+    fixture.sh("rm -r $cache/store-v1/records");
+
+    start_relay(&mut fixture, &[CONTAINERD_STORE]);
+    fixture
+        .run("build --no-verify")
+        .exits(1)
+        .says("failed with exit status 7");
+}
+
+#[test]
 fn an_image_that_lacks_a_layer_counts_as_absent() {
     let Some(mut fixture) = Fixture::small() else {
         return;
@@ -146,11 +169,6 @@ fn an_image_that_lacks_a_layer_counts_as_absent() {
 
 #[test]
 fn a_base_is_locked_by_digest_only_if_a_registry_has_that() {
-    const CONTAINERD_STORE: Rewrite = ("/info", |body| {
-        edit_json(body, |info| {
-            info["DriverStatus"] = json!([["driver-type", "io.containerd.snapshotter.v1"]])
-        })
-    });
     const DIGESTS: Rewrite = ("/images/cudabox-test-debian", |body| {
         edit_json(body, |image| {
             image["RepoDigests"] = json!([format!("{}@{}", *DEBIAN, image["Id"].as_str().unwrap())])
