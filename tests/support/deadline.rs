@@ -1,5 +1,5 @@
-//! Ends a test run in which a test hangs, and shows what every process is waiting for. Each test
-//! crate that uses Docker includes this file with `#[path]`.
+//! Ends a test run in which a test hangs, and shows what every process is waiting for. Test
+//! crates include this file with `#[path]`.
 
 use std::io::Write;
 use std::process::{self, Command};

@@ -74,8 +74,8 @@ impl<'a> TemporaryImage<'a> {
     ) -> Result<ImageId> {
         let is_same =
             |image: &&DockerImage| diff_ids(image) == layers && image.labels == self.labels;
-        // The loader may not count the layers of an image that an earlier build left. Only a load
-        // changes that, and the preloader asks for the same layers until it does.
+        // An image that an earlier build left may be unknown to the loader. It is then loaded again,
+        // because the preloader repeats a batch until the loader knows that Docker has its layers.
         if let Some(image) = self.current.as_ref().filter(is_same)
             && loader.shared_layer_count(layers) == layers.len()
         {
