@@ -70,6 +70,7 @@ pub async fn query_build_backend(
         env,
         folder: Some("/tmp".into()),
         is_strict: true,
+        skips_syncs: false,
     };
     let script = &commands.join(" && ");
     ScriptRun {

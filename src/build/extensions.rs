@@ -208,6 +208,7 @@ pub async fn compile(
         env,
         folder: Some("/tmp".into()),
         is_strict: true,
+        skips_syncs: false,
     };
     let pip_run = ScriptRun {
         title: &title,

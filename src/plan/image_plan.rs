@@ -12,7 +12,7 @@ use super::layers::{
     Asset, DuplicateLibraries, EXTENSIONS_LAYER, GROUPS_LAYER, LOCAL_LAYER, LayerSpec,
     SECURITY_LAYER,
 };
-use super::lock::{CondaPackage, Deb, LockedBase, LockedFile, Wheel};
+use super::lock::{CondaPackage, Deb, DependencyNames, LockedBase, LockedFile, Wheel};
 use super::venv_layers::VenvLayer;
 use super::{CondaEnvironment, PlannedExtension, PlannedStep};
 use crate::formats::wheel::Platform;
@@ -50,6 +50,8 @@ pub struct ImagePlan {
     /// Whether CUDA's static libraries stay in the image.
     pub keeps_static: bool,
     pub layers: Vec<Layer>,
+    /// What each deb needs, as far as the lock records that.
+    pub deb_dependencies: DependencyNames,
     /// The packages that are compiled into wheels, and installed after all of `layers`.
     pub extensions: Vec<PlannedExtension>,
     /// The updates that are installed over the debs of the base and of `layers`, after the

@@ -110,6 +110,9 @@ pub fn plan_image(
         nvidia_key: lock.and_then(|lock| lock.nvidia_key.clone()),
         apt_sources: apt_sources_with_keys(recipe, lock)?,
         layers,
+        deb_dependencies: lock
+            .map(|lock| lock.depends.deb.clone())
+            .unwrap_or_default(),
         extensions,
         patches: lock
             .filter(|lock| !lock.patches.is_empty())

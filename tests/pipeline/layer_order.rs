@@ -1,9 +1,9 @@
-//! Tests that the layers of large packages go below those of scripts, and that Docker loads them in
-//! the background.
+//! Tests that the layers of large packages go below those of scripts, and that scripts wait neither
+//! for Docker to load them nor for the disk.
 
 use tempfile::TempDir;
 
-use crate::layers::layer_ids;
+use crate::layers::{assert_builders_agree, layer_ids};
 use crate::project::{Outcome, Project, sh};
 use crate::skip::lacks_docker;
 use crate::{nvidia, python};
@@ -118,4 +118,52 @@ fn large_packages_go_below_the_scripts_and_are_loaded_meanwhile() {
 
     let leftovers = format!("docker images -aq --filter label=cudabox.key=cudabox-packages:{name}");
     assert_eq!(sh("/".as_ref(), &leftovers), "");
+}
+
+#[test]
+fn python_is_installed_before_cuda_with_the_libraries_that_both_need() {
+    if lacks_docker() {
+        return;
+    }
+    let project = Project::small("pip: [small]");
+    let server = &project.server;
+    let repository = nvidia::repository(server);
+    nvidia::publish_deb(
+        &repository,
+        "libcublas-12-9",
+        "12.9.37.1-1",
+        "libsqlite3-0",
+        &[],
+    );
+    nvidia::sign(server);
+    python::publish(server, "simple", "small", "1.0", &[]);
+
+    let report = project.run("build --no-verify --json").exits(0).json();
+    let position = |word: &str| {
+        let mut costs = report["costs"].as_array().unwrap().iter();
+        let position = costs.position(|cost| cost["title"].as_str().unwrap().starts_with(word));
+        position.unwrap_or_else(|| panic!("no {word} in {report}"))
+    };
+    assert!(position("Python") < position("CUDA"), "{report}");
+    assert_builders_agree(&project);
+}
+
+#[test]
+fn syncs_are_skipped_in_a_debs_script_but_not_in_a_step() {
+    if lacks_docker() {
+        return;
+    }
+    // A device cannot be synced, so this succeeds only if the request never reaches it.
+    let probe = "if sync --data /dev/null; then echo skipped; else echo made; fi >> /syncs";
+    let project = Project::small(&format!("steps:\n  - run: '{probe}'"));
+    nvidia::publish_deb(
+        &nvidia::repository(&project.server),
+        "libcublas-12-9",
+        "12.9.37.1-1",
+        "",
+        &[("DEBIAN/postinst", &format!("#!/bin/sh\n{probe}\n"))],
+    );
+    nvidia::sign(&project.server);
+    project.run("build --no-verify").exits(0);
+    assert_eq!(project.run_in_image("", "cat /syncs"), "skipped\nmade\n");
 }

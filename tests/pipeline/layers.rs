@@ -120,7 +120,33 @@ const INSPECT: &str = r#"
         -o -type f -printf '%p %m %u:%g\n' \
             ! -name '*.pyc' ! -name RECORD ! -name INSTALLER ! -name launched -exec sha256sum {} + \
         -o ! -type f -printf '%p %y %m %u:%g %l\n'
-    stat -c '%n %h' /usr/lib/whole/*; env | grep -v ^HOSTNAME"#;
+    find /usr/lib -path '/usr/lib/whole/*' -printf '%p %n\n'; env | grep -v ^HOSTNAME"#;
+
+/// Builds the project again with the Dockerfile builder, and asserts that its files and variables
+/// are those of the project's image. Returns their listing.
+pub fn assert_builders_agree(project: &Project) -> BTreeSet<String> {
+    let name = &project.name;
+    project
+        .run(&format!(
+            "build --no-verify --builder dockerfile --tag {name}-oracle"
+        ))
+        .exits(0);
+    let [ours, oracle] = ["", "-oracle"].map(|suffix| project.run_in_image(suffix, INSPECT));
+    let [ours, oracle] =
+        [ours, oracle].map(|text| BTreeSet::from_iter(text.lines().map(str::to_owned)));
+    assert!(
+        ours.iter()
+            .any(|line| line.ends_with("  /var/lib/dpkg/status"))
+    );
+    assert_eq!(
+        (
+            Vec::from_iter(ours.difference(&oracle)),
+            Vec::from_iter(oracle.difference(&ours))
+        ),
+        (vec![], vec![])
+    );
+    ours
+}
 
 #[test]
 fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
@@ -130,25 +156,7 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
     let mut project = project();
     let name = project.name.clone();
     project.run("build --no-verify").exits(0);
-    project
-        .run(&format!(
-            "build --no-verify --builder dockerfile --tag {name}-oracle"
-        ))
-        .exits(0);
-    let [ours, oracle] = ["", "-oracle"].map(|suffix| project.run_in_image(suffix, INSPECT));
-    let [ours, oracle] = [&ours, &oracle].map(|text| BTreeSet::from_iter(text.lines()));
-    assert!(
-        ours.iter()
-            .any(|line| line.ends_with("  /var/lib/dpkg/status"))
-            && ours.contains("/usr/lib/whole/hard 2")
-    );
-    assert_eq!(
-        (
-            Vec::from_iter(ours.difference(&oracle)),
-            Vec::from_iter(oracle.difference(&ours))
-        ),
-        (vec![], vec![])
-    );
+    assert!(assert_builders_agree(&project).contains("/usr/lib/whole/hard 2"));
 
     let works = "dpkg --audit; apt-get -qq check; launched; script; pip check; ls /usr/lib/diverted
         find /opt/venv -type l -name '*.so*' -printf '%l\n'; find /usr/local -name '*.a'

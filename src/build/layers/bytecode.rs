@@ -123,6 +123,7 @@ impl<'a> BytecodeJob<'a> {
             env: self.env,
             folder: Some("/".into()),
             is_strict: true,
+            skips_syncs: false,
         };
         let mut output = OutputTail::default();
         let status = container

@@ -29,6 +29,7 @@ mod order;
 mod packages;
 mod payload_writer;
 mod preloader;
+mod python_first;
 mod runner;
 mod snapshotter;
 mod stack;

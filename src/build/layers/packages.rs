@@ -28,6 +28,7 @@ use crate::host::store::run_blocking;
 use crate::model::{Blob, LogError, Result};
 use crate::plan::dockerfile::ContextContent;
 use crate::plan::dockerfile::cached::MOUNT_DIR;
+use crate::plan::layers::create_venv_command;
 
 impl TaskRunner<'_, '_> {
     /// Creates the base: extracts its debs into a temporary layer, and runs dpkg on top of that.
@@ -102,6 +103,11 @@ impl TaskRunner<'_, '_> {
                 }
                 if conflicting.is_empty() {
                     result?;
+                    if script.commands.contains(&create_venv_command()) {
+                        let container = Some(&snapshotter.container);
+                        self.start_compiling_ahead(self.later_tasks, container)
+                            .await?;
+                    }
                     let output = self
                         .commit(snapshotter, LayerSplit::SeparateEtcAndVar)
                         .await?;

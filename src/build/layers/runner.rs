@@ -8,7 +8,6 @@
 //! A `Blob` is the hash and size of a file, not its content.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use indicatif::ProgressBar;
@@ -210,7 +209,7 @@ impl<'a> TaskRunner<'a, '_> {
             .await?;
         let before = std::mem::take(&mut snapshotter.before);
         let (container, _) = snapshotter.into_containers();
-        self.stack.pending_removals.push(container.begin_removal());
+        self.stack.release(container);
         Ok(before)
     }
 
@@ -285,6 +284,7 @@ impl<'a> TaskRunner<'a, '_> {
                 env: self.environment(script, network),
                 folder,
                 is_strict,
+                skips_syncs: !self.task.debs().is_empty(),
             },
             secrets: &self.secrets()?,
             spinner: &self.spinner,
@@ -355,9 +355,9 @@ impl<'a> TaskRunner<'a, '_> {
         let (container, original) = snapshotter.into_containers();
         self.stack.pending_removals.extend(original);
         if self.next_task_can_use_container() {
-            self.stack.next_container = Some(Rc::new(container));
+            self.stack.next_container = Some(container);
         } else {
-            self.stack.pending_removals.push(container.begin_removal());
+            self.stack.release(container);
         }
         self.stack.tree = Some(tree);
         Ok(output)

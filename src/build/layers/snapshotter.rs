@@ -6,10 +6,12 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
+use std::rc::Rc;
 
 use futures::future::OptionFuture;
 use serde::{Deserialize, Serialize};
 
+use super::bytecode::SharedContainer;
 use super::mtimes::{BYTECODE_HEADER_BYTES, LayerMtimes, MtimeChanges, MtimeOverrides};
 use super::task::TaskScript;
 use super::time_window::{FileOrigin, TimeWindow};
@@ -60,7 +62,7 @@ pub struct Snapshotter<'a> {
     image: ImageId,
     /// The folder that receives the script's input files. It is left out of listings and layers.
     volume: Option<&'static str>,
-    pub container: BuildContainer<'a>,
+    pub container: SharedContainer<'a>,
     pub before: FileTree,
     /// A second container of the image, in which nothing runs that changes a file.
     original: Option<BuildContainer<'a>>,
@@ -139,14 +141,14 @@ impl<'a> Snapshotter<'a> {
             context,
             image,
             volume,
-            container,
+            container: Rc::new(container),
             before,
             original,
         })
     }
 
     /// Returns the script's container, and the container for comparison, whose removal has begun.
-    pub fn into_containers(self) -> (BuildContainer<'a>, Option<Container<'a>>) {
+    pub fn into_containers(self) -> (SharedContainer<'a>, Option<Container<'a>>) {
         let original = self.original.map(BuildContainer::begin_removal);
         (self.container, original)
     }

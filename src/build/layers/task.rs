@@ -12,6 +12,7 @@ use std::cmp::Reverse;
 use super::conda::CondaLayers;
 use super::deb::{DebInput, SplitOptions, likely_extra_parts};
 use super::order::LoweringRule;
+use super::python_first::move_python_first;
 use super::time_window::{FileOrigin, HostFile, TimeWindow};
 use super::unpack::UnpackInput;
 use super::wheel::WheelGroup;
@@ -158,12 +159,26 @@ impl Task {
         matches!(&self.kind, TaskKind::Wheels(groups, _) if groups.iter().any(|group| group.is_local))
     }
 
+    pub fn debs(&self) -> &[DebInput] {
+        match &self.kind {
+            TaskKind::Bootstrap(debs) | TaskKind::Packages(debs) => debs,
+            _ => &[],
+        }
+    }
+
+    /// Returns whether the task may replace the image's Python, as a step can.
+    pub fn may_change_python(&self) -> bool {
+        let is_of_python = |deb: &DebInput| deb.name.as_str().contains("python");
+        self.origin.is_some() || self.debs().iter().any(is_of_python)
+    }
+
     pub fn is_run(&self) -> bool {
         matches!(self.kind, TaskKind::Run { .. })
     }
 
-    /// Returns the downloaded files that the task needs. The largest come first, because they take
-    /// longest to unpack.
+    /// Returns the files that the task needs, in the order in which to download them. That is from
+    /// the smallest up, as Docker loads them. Only the largest comes first, because it may take
+    /// longer to unpack than all the rest.
     pub fn downloads(&self) -> Vec<Blob> {
         let cached_blob = |input: &ContextInput| {
             if let ContextContent::Cached(blob) = input.content {
@@ -173,8 +188,9 @@ impl Task {
             }
         };
         let mut blobs: Vec<_> = self.script.inputs.iter().filter_map(cached_blob).collect();
-        blobs.sort_by_key(|blob| Reverse(blob.size));
-        blobs
+        blobs.sort_by_key(|blob| blob.size);
+        let largest = blobs.pop();
+        largest.into_iter().chain(blobs).collect()
     }
 
     pub fn secrets(&self) -> &[Ident] {
@@ -236,7 +252,9 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
 
     let mut earlier_variables = EnvAssignments::new();
     let mut lowering = LoweringRule::new(min_own_layer_size.max(LARGE_PACKAGE_BYTES));
-    for layer in cached::layers(plan, outputs) {
+    let mut layers = cached::layers(plan, outputs);
+    move_python_first(&mut layers, &plan.deb_dependencies);
+    for layer in layers {
         if let Some(mut spec) = layer_spec(plan, &layer, &earlier_variables, min_own_layer_size) {
             spec.lowered_count = lowering.lowered_count(&layer, &spec.kind);
             specs.push(spec);

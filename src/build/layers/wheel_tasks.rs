@@ -10,7 +10,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::bytecode::{self, BytecodeJob};
+use super::bytecode::{self, BytecodeJob, SharedContainer};
 use super::conflicts::{self, owned_by_root, payloads};
 use super::runner::TaskRunner;
 use super::snapshotter::TaskOutput;
@@ -35,7 +35,8 @@ impl<'a> TaskRunner<'a, '_> {
         }
         let mut below = self.take_file_tree().await?;
         if !is_any_installed(&below, &groups) {
-            self.start_compiling_ahead().await?;
+            let tasks = [self.task].into_iter().chain(self.later_tasks);
+            self.start_compiling_ahead(tasks, None).await?;
             if let Some(duplicates) = duplicates {
                 self.link_duplicates(&mut groups, duplicates).await?;
             }
@@ -55,41 +56,45 @@ impl<'a> TaskRunner<'a, '_> {
         self.install_packages(Vec::new()).await
     }
 
-    /// Starts compiling the modules of this task and of the later ones that install locked wheels.
-    /// The image has its Python by now, and it is quickest to start before more layers are added.
-    async fn start_compiling_ahead(&mut self) -> Result<()> {
-        for task in [self.task].into_iter().chain(self.later_tasks) {
-            // A step or an apt package may change the Python.
-            let has_debs = matches!(&task.kind, TaskKind::Packages(debs) if !debs.is_empty());
-            if task.origin.is_some() || has_debs {
-                break;
-            }
+    /// Starts compiling the modules of those `tasks` that install locked wheels, up to the first that
+    /// may change the Python. They run in `container`, or else in one of the stack's files.
+    pub(super) async fn start_compiling_ahead(
+        &mut self,
+        tasks: impl IntoIterator<Item = &Task>,
+        container: Option<&SharedContainer<'a>>,
+    ) -> Result<()> {
+        for task in tasks.into_iter().take_while(|it| !it.may_change_python()) {
             // With duplicate libraries, the wheels' layers are not known yet.
             if let TaskKind::Wheels(groups, None) = &task.kind
                 && !task.is_local()
                 && !self.compilations.has(task.key)
             {
-                let job = self.bytecode_job(task, groups).await?;
+                let container = match container {
+                    Some(container) => container.clone(),
+                    None => self.stack.shared_container().await?,
+                };
+                let job = self.bytecode_job(task, groups, container);
                 self.compilations.start(&self.request.context.store, job);
             }
         }
         Ok(())
     }
 
-    async fn bytecode_job(
-        &mut self,
+    fn bytecode_job(
+        &self,
         task: &Task,
         groups: &[WheelGroup],
-    ) -> Result<BytecodeJob<'a>> {
+        container: SharedContainer<'a>,
+    ) -> BytecodeJob<'a> {
         let unpack = |group: &WheelGroup| self.unpacker.start(UnpackInput::Wheels(group.clone()));
-        Ok(BytecodeJob {
+        BytecodeJob {
             wheels: groups.iter().map(unpack).collect(),
             env: self.environment(&task.script, NetworkAccess::None),
             python_dir: self.request.plan.python_dir,
             site_packages: site_packages(groups),
             task: task.key,
-            container: self.stack.shared_container().await?,
-        })
+            container,
+        }
     }
 
     /// Returns the bytecode of the task's unpacked wheels, unless they have no modules.
@@ -103,7 +108,8 @@ impl<'a> TaskRunner<'a, '_> {
         let (bytecode, container) = match self.compilations.finish(self.task.key).await {
             Some(compiled) => compiled?,
             None if payloads(unpacked).any(has_modules) => {
-                let job = self.bytecode_job(self.task, groups).await?;
+                let container = self.stack.shared_container().await?;
+                let job = self.bytecode_job(self.task, groups, container);
                 job.run(&self.request.context.store).await?
             }
             None => return Ok(None),

@@ -38,6 +38,9 @@ pub struct ExecOptions {
     pub folder: Option<String>,
     /// Whether a script ends at the first command that fails, as under `sh -e`.
     pub is_strict: bool,
+    /// Whether a script's requests to sync files to disk are ignored (see `skip_syncs.pl`). Its
+    /// setuid programs then gain no rights, so this does not suit the user's own commands.
+    pub skips_syncs: bool,
 }
 
 impl ExecOptions {
@@ -154,12 +157,19 @@ impl<'a> BuildContainer<'a> {
         let unset = Vec::from_iter(PODMAN_VARIABLES.into_iter().filter(is_unset)).join(" ");
         let wrapper = shell!(
             "commands.sh",
-            run_build_script,
+            run_build_command,
             unset = unset,
             trust_script = TRUST_SCRIPT
         )
         .text();
-        let command = ["/bin/sh", "-c", &wrapper, script, shell_flags];
+        let without_syncs = shell!("commands.sh", run_without_syncs).text();
+        // The word after each script becomes its `$0`.
+        let mut command = vec!["/bin/sh", "-c", &wrapper, "sh"];
+        if exec_options.skips_syncs {
+            let program = include_str!("skip_syncs.pl");
+            command.extend(["/bin/sh", "-c", &without_syncs, program]);
+        }
+        command.extend(["/bin/sh", shell_flags, "--", script]);
         let (exec_id, _stdin, mut output) = self
             .sandbox
             .start_exec(exec_options.exec_config(&command))

@@ -32,10 +32,14 @@ save_trust_script() {
     cat > @trust_script@
 }
 
-# Runs the script in $0 with the shell options in $1. Some engines pass on their own umask and
-# variables.
-run_build_script() {
-    umask 022; unset @unset@; [ ! -f @trust_script@ ] || . @trust_script@; exec /bin/sh "$1" -- "$0" 2>&1
+# Runs the arguments as a command of a build. Some engines pass on their own umask and variables.
+run_build_command() {
+    umask 022; unset @unset@; [ ! -f @trust_script@ ] || . @trust_script@; exec "$@" 2>&1
+}
+
+# Runs the arguments under skip_syncs.pl, which is in $0, unless the image has lost its Perl.
+run_without_syncs() {
+    [ ! -x /usr/bin/perl ] || exec /usr/bin/perl -e "$0" "$(uname -m)" "$@"; exec "$@"
 }
 
 # Starts bash, or else sh, with the umask and the certificates of a build step.

@@ -29,7 +29,9 @@ pub use dedup::DuplicateLibraries;
 pub use host_secrets::BUILD_VARIABLE;
 pub use libraries::{CUDNN_LAYER, cudnn_wheel};
 pub use packages::{WHEEL_LIBRARIES_LAYER, wheel_libraries_layer};
-pub use python::{EXTENSIONS_LAYER, GROUPS_LAYER, LOCAL_LAYER, VENV_DIR, VENV_LAYER};
+pub use python::{
+    EXTENSIONS_LAYER, GROUPS_LAYER, LOCAL_LAYER, VENV_DIR, VENV_LAYER, create_venv_command,
+};
 pub use spec::{
     AptLibrary, Asset, Component, FileSource, LayerFiles, LayerSpec, LibraryVersion, Publisher,
     Redist, WheelRequirements,

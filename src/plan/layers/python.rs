@@ -74,8 +74,7 @@ pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
         if stack.python.is_some() && recipe.cuda.profile.has_nvcc() {
             spec.add_apt_packages(["python3-dev"]);
         }
-        spec.after_debs
-            .push(shell!("python.sh", create_venv, venv = VENV_DIR).text());
+        spec.after_debs.push(create_venv_command());
         // The pip of Python 3.8 and older does not recognise the platform tags of current wheels.
         if stack.os.python_default < PythonVersion::new(&[3, 9]) {
             spec.wheels = Some(WheelRequirements {
@@ -92,6 +91,11 @@ pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
         ),
     ]);
     spec
+}
+
+/// Returns the command that creates the environment with the distribution's Python.
+pub fn create_venv_command() -> String {
+    shell!("python.sh", create_venv, venv = VENV_DIR).text()
 }
 
 /// Returns the layer with what Triton needs at run time, unless the profile has that already.
