@@ -4,11 +4,12 @@
 //! A `Blob` is the size and hash of a file, not its content.
 
 use std::fs::{self, File};
-use std::io::{Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use reqwest::header::CONTENT_RANGE;
 use reqwest::{Method, StatusCode};
+use tokio::sync::Mutex;
 use tracing::debug;
 
 use super::http::{HttpAttemptError, reject_html_page, transient_error, with_retries};
@@ -18,6 +19,9 @@ use crate::files;
 use crate::model::{
     Blob, Cause, Error, Hasher, IoContext, LogIoError, RedactedUrl, Result, Sha256,
 };
+
+/// How much of a download is written between two syncs to disk.
+const SYNC_INTERVAL_BYTES: u64 = 16 << 20;
 
 impl Store {
     /// Returns where an unfinished download is kept. `name` is the file's expected hash, or the
@@ -126,6 +130,7 @@ impl Store {
             if let Some(share) = &self.share_of_total {
                 share.resume_at(hasher.size());
             }
+            let mut synced_size = hasher.size();
             while hasher.size() <= expected_size
                 && let Some(chunk) = response
                     .chunk()
@@ -134,6 +139,10 @@ impl Store {
             {
                 file.write_all(&chunk).io_context("write", partial)?;
                 hasher.update(&chunk);
+                if hasher.size() - synced_size >= SYNC_INTERVAL_BYTES {
+                    synced_size = hasher.size();
+                    sync_in_turn(&file).await.io_context("write", partial)?;
+                }
                 progress.set_position(hasher.size());
                 if let Some(share) = &self.share_of_total {
                     share.set_position(hasher.size());
@@ -161,6 +170,17 @@ impl Store {
         }
         Ok(blob)
     }
+}
+
+/// Syncs what has been written of a download, once no other download is doing that.
+///
+/// Docker syncs several times for each layer that it loads. If the network is faster than the disk,
+/// each of those syncs would otherwise wait behind gigabytes of downloads.
+async fn sync_in_turn(file: &File) -> io::Result<()> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let file = file.try_clone()?;
+    let _turn = TURN.lock().await;
+    run_blocking(move || file.sync_data()).await
 }
 
 fn hash_mismatch(from: &RedactedUrl, actual: Blob, expected: Blob) -> Error {
