@@ -102,6 +102,13 @@ impl Context {
         })
     }
 
+    /// Starts opening the Docker connection, whose first answer takes as long as reading a recipe
+    /// and its lock. A failure is reported when [`Self::engine`] is called.
+    pub fn connect_in_background(&self) {
+        let context = self.clone();
+        tokio::spawn(async move { context.engine().await.log_error("connect to Docker early") });
+    }
+
     /// Returns the Docker connection. It is opened on first use, because an image that is assembled
     /// from packages alone, with no base image, can be locked without Docker.
     pub async fn engine(&self) -> Result<&Engine> {

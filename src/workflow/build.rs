@@ -41,6 +41,9 @@ impl PreparedBuild {
         hosts: &[DockerHost],
         gpu: GpuOptions,
     ) -> Result<Self> {
+        if hosts.is_empty() {
+            session.context.connect_in_background();
+        }
         let bundle_path = bundle.map(Path::to_owned);
         let mut bundle = match bundle {
             Some(path) => Some(bundle::open(&mut session.context, path).await?),

@@ -107,9 +107,9 @@ impl Engine {
         debug!("connecting to Docker at {host}");
         let handshake = async {
             let client = with_request_log(host.client()?).with_timeout(HANDSHAKE_TIMEOUT);
-            // The negotiation discards the version that it reads. That request is slow, so the two
-            // run at once.
-            futures::try_join!(client.clone().negotiate_version(), client.version())
+            // bollard leaves the API's version out of its URLs, so there is none to negotiate.
+            let version = client.version().await?;
+            Ok((client, version))
         };
         match handshake.await {
             Ok((docker, version)) => Ok(Self {
