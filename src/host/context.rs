@@ -30,7 +30,7 @@ pub struct Context {
     pub bundled_images: Vec<ImageRef>,
     /// The Docker host to use. `None` selects the one that the `docker` client would use.
     host: Option<DockerHost>,
-    engine: Arc<OnceCell<Engine>>,
+    engine: Arc<OnceCell<Result<Engine>>>,
 }
 
 impl Context {
@@ -112,8 +112,9 @@ impl Context {
     /// Returns the Docker connection. It is opened on first use, because an image that is assembled
     /// from packages alone, with no base image, can be locked without Docker.
     pub async fn engine(&self) -> Result<&Engine> {
-        self.engine
-            .get_or_try_init(|| Engine::connect(self.host.as_ref()))
-            .await
+        // A failure is kept too, so that a daemon that does not answer is waited for only once.
+        let connect = || Engine::connect(self.host.as_ref());
+        let connected = self.engine.get_or_init(connect).await;
+        connected.as_ref().map_err(Clone::clone)
     }
 }

@@ -12,13 +12,13 @@ use super::layers::{
     Asset, DuplicateLibraries, EXTENSIONS_LAYER, GROUPS_LAYER, LOCAL_LAYER, LayerSpec,
     SECURITY_LAYER,
 };
-use super::lock::{CondaPackage, Deb, DependencyNames, LockedBase, LockedFile, Wheel};
+use super::lock::{CondaPackage, Deb, LockedBase, LockedFile, Wheel};
 use super::venv_layers::VenvLayer;
 use super::{CondaEnvironment, PlannedExtension, PlannedStep};
 use crate::formats::wheel::Platform;
-use crate::model::ImageRef;
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::PythonVersion;
+use crate::model::{ImageRef, SafeName};
 use crate::recipe::{AptSource, EnvValue, ImageSettings};
 
 /// Everything that goes into one image.
@@ -50,8 +50,8 @@ pub struct ImagePlan {
     /// Whether CUDA's static libraries stay in the image.
     pub keeps_static: bool,
     pub layers: Vec<Layer>,
-    /// What each deb needs, as far as the lock records that.
-    pub deb_dependencies: DependencyNames,
+    /// If the layer builder installs Python before CUDA, the debs of CUDA's layers that go with it.
+    pub python_first: Option<Vec<SafeName>>,
     /// The packages that are compiled into wheels, and installed after all of `layers`.
     pub extensions: Vec<PlannedExtension>,
     /// The updates that are installed over the debs of the base and of `layers`, after the

@@ -110,9 +110,7 @@ pub fn plan_image(
         nvidia_key: lock.and_then(|lock| lock.nvidia_key.clone()),
         apt_sources: apt_sources_with_keys(recipe, lock)?,
         layers,
-        deb_dependencies: lock
-            .map(|lock| lock.depends.deb.clone())
-            .unwrap_or_default(),
+        python_first: lock.and_then(|lock| lock.python_first.clone()),
         extensions,
         patches: lock
             .filter(|lock| !lock.patches.is_empty())

@@ -141,6 +141,7 @@ impl<'a> Locker<'a> {
             format: FORMAT,
             date: self.context.started,
             debs_date: None,
+            python_first: debs.python_first,
             nvidia_key: sources.nvidia_key.clone(),
             apt_keys: sources.apt_keys.clone(),
             asked: LockInputs::new(),

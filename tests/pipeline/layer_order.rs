@@ -127,14 +127,13 @@ fn python_is_installed_before_cuda_with_the_libraries_that_both_need() {
     }
     let project = Project::small("pip: [small]");
     let server = &project.server;
-    let repository = nvidia::repository(server);
-    nvidia::publish_deb(
-        &repository,
-        "libcublas-12-9",
-        "12.9.37.1-1",
-        "libsqlite3-0",
-        &[],
-    );
+    let tree = TempDir::new().unwrap();
+    let cublas = r#"
+        mkdir -p DEBIAN usr/lib && bulk cublas > usr/lib/cublas
+        printf 'Package: libcublas-12-9\nVersion: 12.9.37.1-1\nArchitecture: all\n' > DEBIAN/control
+        printf 'Depends: libsqlite3-0\nMaintainer: test\nDescription: test\n' >> DEBIAN/control"#;
+    sh(tree.path(), &format!("{BULK}{cublas}"));
+    nvidia::pack_deb(tree.path(), &nvidia::repository(server));
     nvidia::sign(server);
     python::publish(server, "simple", "small", "1.0", &[]);
 
@@ -145,6 +144,8 @@ fn python_is_installed_before_cuda_with_the_libraries_that_both_need() {
         position.unwrap_or_else(|| panic!("no {word} in {report}"))
     };
     assert!(position("Python") < position("CUDA"), "{report}");
+    let lock: toml::Table = project.read("cudabox.yaml.lock").parse().unwrap();
+    assert_eq!(lock["python-first"], vec!["libsqlite3-0"].into());
     assert_builders_agree(&project);
 }
 

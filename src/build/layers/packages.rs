@@ -103,14 +103,17 @@ impl TaskRunner<'_, '_> {
                 }
                 if conflicting.is_empty() {
                     result?;
-                    if script.commands.contains(&create_venv_command()) {
-                        let container = Some(&snapshotter.container);
-                        self.start_compiling_ahead(self.later_tasks, container)
-                            .await?;
-                    }
+                    let creates_venv = script.commands.contains(&create_venv_command());
+                    let with_python = creates_venv.then(|| snapshotter.container.clone());
                     let output = self
                         .commit(snapshotter, LayerSplit::SeparateEtcAndVar)
                         .await?;
+                    // Sending the modules any earlier would disturb the listing of the changes.
+                    if let Some(container) = with_python {
+                        self.start_compiling_ahead(self.later_tasks, Some(&container))
+                            .await?;
+                        self.stack.release(container);
+                    }
                     return Ok(output.with_layers_below(layers));
                 }
                 result.log_error("install packages whose layers conflict with dpkg's overrides");

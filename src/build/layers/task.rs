@@ -253,7 +253,9 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
     let mut earlier_variables = EnvAssignments::new();
     let mut lowering = LoweringRule::new(min_own_layer_size.max(LARGE_PACKAGE_BYTES));
     let mut layers = cached::layers(plan, outputs);
-    move_python_first(&mut layers, &plan.deb_dependencies);
+    if let Some(shared) = &plan.python_first {
+        move_python_first(&mut layers, shared);
+    }
     for layer in layers {
         if let Some(mut spec) = layer_spec(plan, &layer, &earlier_variables, min_own_layer_size) {
             spec.lowered_count = lowering.lowered_count(&layer, &spec.kind);

@@ -15,7 +15,7 @@ use crate::model::shell::shell;
 use crate::model::{Cause, Error, ExitClass, LogError, LogIoError, Result};
 
 /// The first API version with CDI. Older daemons accept a CDI request and may ignore it.
-const FIRST_API_WITH_CDI: (usize, usize) = (1, 44);
+const FIRST_API_WITH_CDI: [u32; 2] = [1, 44];
 /// The first Podman that passes on a CDI request from Docker's API, whatever API version it names.
 const FIRST_PODMAN_WITH_CDI: PodmanVersion = (5, 4);
 const LOADER_CACHE: &str = "/etc/ld.so.cache";
@@ -184,12 +184,12 @@ impl Engine {
 
     /// Returns why this form of request cannot work, if that is known without trying it.
     fn obstacle_to(&self, form: GpuRequestForm) -> Option<String> {
-        let api = self.docker.client_version();
+        let api = self.version.api_version.as_deref().unwrap_or_default();
+        let api_numbers = Vec::from_iter(api.split('.').flat_map(str::parse::<u32>));
         match (form, self.podman_version()) {
             (GpuRequestForm::Cdi, Some((major, minor))) => ((major, minor) < FIRST_PODMAN_WITH_CDI)
                 .then(|| format!("it needs the API of Podman 5.4, and this is {major}.{minor}")),
-            (GpuRequestForm::Cdi, None) => ((api.major_version, api.minor_version)
-                < FIRST_API_WITH_CDI)
+            (GpuRequestForm::Cdi, None) => (api_numbers[..] < FIRST_API_WITH_CDI[..])
                 .then(|| format!("it needs Docker 25 (API 1.44), and this daemon has API {api}")),
             // The driver's files are looked up on this machine, so the daemon must run here too.
             (GpuRequestForm::Devices, _) if !self.host.starts_with("unix://") => {

@@ -50,6 +50,11 @@ impl LayerSpec {
         }
     }
 
+    /// Returns whether the layer creates the environment with the distribution's Python.
+    pub fn creates_distro_venv(&self) -> bool {
+        self.after_debs.contains(&super::create_venv_command())
+    }
+
     pub(super) fn add_apt_packages(&mut self, names: impl IntoIterator<Item = impl Into<String>>) {
         self.apt.extend(names.into_iter().map(|name| AptPackage {
             name: name.into(),

@@ -57,6 +57,9 @@ pub struct Lock {
     /// The time when `debs` were chosen, if only the patches have changed since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub debs_date: Option<Timestamp>,
+    /// If the layer builder installs Python before CUDA, the debs of CUDA's layers that go with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub python_first: Option<Vec<SafeName>>,
     /// The public key of NVIDIA's repository, for the image's own apt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nvidia_key: Option<String>,

@@ -114,6 +114,7 @@ impl Lock {
             let mut copy = Lock {
                 date: Default::default(),
                 debs_date: None,
+                python_first: None,
                 base_debs: Default::default(),
                 depends: Default::default(),
                 ..lock.without_work()

@@ -8,10 +8,11 @@
 use super::layering::{LayerRequirements, assign_to_layers};
 use super::patches::{PatchRequest, dependency_names};
 use super::pins::{self, VersionPins};
+use super::python_first::debs_for_python;
 use super::{AptProblem, DebSources, PackageIndex, solve};
 use crate::check::Stack;
 use crate::formats::deb::{DebPackage, Relation};
-use crate::model::{Cause, DebVersion, Error, Result, closest_match, join_words};
+use crate::model::{Cause, DebVersion, Error, Result, SafeName, closest_match, join_words};
 use crate::plan::layers::{AptLibrary, BASE_LAYER, LayerSpec};
 use crate::plan::lock::{Deb, DependencyNames};
 use crate::recipe::{AptPackage, Base, InstallMethod, Recipe};
@@ -20,6 +21,7 @@ use crate::resolve::Locker;
 /// The debs of one image.
 pub struct LockedDebs {
     pub debs: Vec<Deb>,
+    pub python_first: Option<Vec<SafeName>>,
     pub patches: Vec<Deb>,
     pub depends: DependencyNames,
 }
@@ -68,6 +70,7 @@ impl Locker<'_> {
             Error::refused(Cause::PackageConflict, message, fix).with_output(&explanation)
         })?;
         let debs = assign_to_layers(sources, &solution, layers)?;
+        let python_first = debs_for_python(specs, &debs, &dependency_names(index, &solution));
 
         // A package of the base stays updated when what needed the update leaves the recipe.
         let on_same_base = self.previous.filter(|lock| lock.base == sources.base);
@@ -85,6 +88,7 @@ impl Locker<'_> {
         let (patches, solution) = self.lock_patches(sources, &solution, request)?;
         Ok(LockedDebs {
             debs,
+            python_first,
             patches,
             depends: dependency_names(index, &solution),
         })

@@ -15,6 +15,7 @@ mod patches;
 #[cfg(test)]
 mod patches_tests;
 mod pins;
+mod python_first;
 mod repository;
 #[cfg(test)]
 mod repository_tests;

@@ -287,6 +287,15 @@ impl<'a> MixedSetup<'a> {
     /// A distribution's index mostly lists only the newest versions, so resolving loses the older
     /// ones. If the restored versions do not work together, dpkg refuses them during the build.
     pub fn restore_distro_debs(&self, recipe: &Recipe, lock: &mut Lock) {
+        let resolved = lock.debs.clone();
+        self.replace_distro_debs(recipe, lock);
+        if lock.debs != resolved {
+            // Other versions of Python's debs may need other debs of CUDA's layers.
+            lock.python_first = None;
+        }
+    }
+
+    fn replace_distro_debs(&self, recipe: &Recipe, lock: &mut Lock) {
         if self.pair.has_same_lock_inputs() {
             let mixed = self.mix_items(|side| &side.lock.debs, BisectKey::for_deb);
             lock.debs.retain(|deb| !is_from_distro(deb));
