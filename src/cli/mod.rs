@@ -128,6 +128,9 @@ impl CliCommand {
 }
 
 pub fn main() -> ExitCode {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    crate::host::allocator::limit_arenas();
+
     // Several dependencies use rustls, and rustls refuses to choose between the crypto providers
     // that they enable.
     let provider_installation = rustls::crypto::aws_lc_rs::default_provider().install_default();

@@ -1,6 +1,8 @@
 //! Talks to everything outside the process: Docker, HTTP, the cache folder, settings and the
 //! terminal.
 
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub mod allocator;
 pub mod cache;
 pub mod cleanup;
 mod condarc;

@@ -8,11 +8,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::channel::mpsc::{self, UnboundedSender};
 use serde::{Deserialize, Serialize};
-use tokio::runtime::{self, Runtime};
 
 use super::LAYER_FORMAT_VERSION;
 use super::conda::{CondaGroup, LinkedPackage};
@@ -20,25 +19,12 @@ use super::core_queue::CoreQueue;
 use super::deb::DebInput;
 use super::wheel::WheelGroup;
 use crate::build::log_lookup;
-use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, join_task};
+use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, run_blocking};
 use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result, core_count};
 
 /// The limit on parallel unpacking, which bounds memory use. A package may need 64 MB for xz's
 /// dictionary, though few need more than 8 MB.
 const MAX_PARALLEL_UNPACKS: usize = 8;
-
-/// The threads that unpack. glibc keeps the memory of a freed dictionary for the thread that used
-/// it, so on the shared pool of blocking threads, every thread would come to hold one.
-static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
-    runtime::Builder::new_current_thread()
-        .max_blocking_threads(parallel_unpacks())
-        .build()
-        .expect("a runtime without drivers needs nothing from the system")
-});
-
-fn parallel_unpacks() -> usize {
-    core_count().min(MAX_PARALLEL_UNPACKS)
-}
 
 /// The packages that one background job unpacks.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -97,10 +83,11 @@ pub struct Unpacker {
 
 impl Unpacker {
     pub fn new(store: Store, downloads_in_progress: PendingDownloads) -> Self {
+        let cores = core_count();
         Self {
             store,
             downloads_in_progress,
-            cores: CoreQueue::new(parallel_unpacks()),
+            cores: CoreQueue::new(cores.min(MAX_PARALLEL_UNPACKS)),
             rank_count: Arc::default(),
             jobs: Arc::default(),
         }
@@ -152,7 +139,7 @@ impl Unpacker {
                 downloads_in_progress.wait_for(&blob).await?;
             }
             let _core = cores.claim(rank).await;
-            let unpack = move || {
+            run_blocking(move || {
                 let output = match &input {
                     UnpackInput::Deb(deb) => deb.unpack(&store, &report)?,
                     UnpackInput::Conda(group) => group.link(&store)?,
@@ -164,8 +151,8 @@ impl Unpacker {
                 store.put_record(key, &output)?;
                 tracing::debug!("unpacked {}", input.names());
                 Ok(Arc::new(output))
-            };
-            join_task(THREADS.spawn_blocking(unpack)).await
+            })
+            .await
         };
         let mut jobs = self.jobs.lock().unwrap_or_else(PoisonError::into_inner);
         let job = jobs.entry(key);
