@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::PoisonError;
 
 use bollard::errors::Error as ApiError;
 use bollard::models::ImageConfig;
@@ -17,7 +18,7 @@ use crate::model::facts::Arch;
 use crate::model::{Cause, ImageRef, LogError, Result};
 
 /// Docker's id of a local image, such as `sha256:…`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct ImageId(pub(super) String);
 
 impl fmt::Display for ImageId {
@@ -185,14 +186,17 @@ impl Engine {
 
     /// Returns the newest instruction in the image's history.
     pub async fn last_instruction(&self, image: &ImageId) -> Result<String> {
+        let known = || (self.last_instructions.lock()).unwrap_or_else(PoisonError::into_inner);
+        if let Some(instruction) = known().get(image) {
+            return Ok(instruction.clone());
+        }
         let history = self.docker.image_history(&image.0).await;
         let history =
             history.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
-        Ok(history
-            .into_iter()
-            .next()
-            .map(|latest| latest.created_by)
-            .unwrap_or_default())
+        let latest = history.into_iter().next();
+        let instruction = latest.map(|latest| latest.created_by).unwrap_or_default();
+        known().insert(image.clone(), instruction.clone());
+        Ok(instruction)
     }
 
     /// Removes a tag, and its image if nothing else refers to it. The tag need not exist.

@@ -23,8 +23,10 @@ mod sockets;
 mod unpack;
 mod upload;
 
+use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bollard::Docker;
@@ -98,6 +100,8 @@ pub struct Engine {
     docker: Docker,
     host: String,
     version: SystemVersion,
+    /// The answers of [`Self::last_instruction`]. An image's id covers its history.
+    last_instructions: Mutex<HashMap<ImageId, String>>,
 }
 
 impl Engine {
@@ -116,6 +120,7 @@ impl Engine {
                 docker: docker.with_timeout(REQUEST_TIMEOUT),
                 host: host.to_string(),
                 version,
+                last_instructions: Mutex::default(),
             }),
             Err(error) => Err(connection_error(&host.to_string(), &error)),
         }

@@ -307,21 +307,22 @@ pub async fn obtain_base(
 
 /// Returns the hash of the configuration that an image built on `base` would inherit now.
 ///
-/// The hash in the lock is used without a pull if the base is pinned by digest, or if Docker no
-/// longer has an image with its tag.
+/// The hash in the lock is used without a pull if the base is pinned by digest, or unless Docker
+/// has another image under its tag.
 pub async fn base_configuration(
     context: &Context,
     base: &LockedBase,
     arch: Arch,
 ) -> Result<Sha256> {
+    let tag = base.tag_reference();
     if let Some(config_hash) = base.config
         && (base.digest_reference().is_some()
             || context
                 .engine()
                 .await?
-                .inspect_image(&base.tag_reference())
+                .inspect_image(&tag)
                 .await?
-                .is_none())
+                .is_none_or(|image| base.matches(&tag, &image)))
     {
         return Ok(config_hash);
     }
