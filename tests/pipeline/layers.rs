@@ -238,3 +238,23 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
         .says("Building the recipe's apt packages");
     assert_eq!(layer_ids(&name), before);
 }
+
+/// On fuse-overlayfs, a base's file comes back if a script replaces it and then removes it.
+#[test]
+fn a_cache_of_the_base_is_removed_although_a_script_replaced_it() {
+    if lacks_docker() {
+        return;
+    }
+    let project = Project::small("");
+    // Every script must run ldconfig. The system's does, because it installs libssl3 again.
+    let postinst = [("DEBIAN/postinst", "#!/bin/sh\nldconfig\n")];
+    let repository = nvidia::repository(&project.server);
+    nvidia::publish_deb(&repository, "libcublas-12-9", "12.9.37.1-1", "", &postinst);
+    nvidia::sign(&project.server);
+    let base = project.build_base_with("libssl3-");
+    let cuda = "cuda: {version: 12.9, profile: runtime}";
+    project.write_recipe(&format!("os: debian 12\nbase: {base}\n{cuda}"));
+    project.run("build --no-verify").exits(0);
+    let list = |suffix| project.run_in_image(suffix, "ls /var/cache/ldconfig");
+    assert_eq!([list("-base"), list("")], ["aux-cache\n", ""]);
+}

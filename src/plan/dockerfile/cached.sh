@@ -2,12 +2,13 @@
 # Commands that end a layer whose packages come from the cache. The `shell!` macro expands one
 # function at a time.
 
-# Removes logs, caches and ids, which differ between builds and which no program needs.
+# Removes logs, caches and ids, which differ between builds and which no program needs. It takes two
+# rounds on fuse-overlayfs, where removing a file that replaced a lower layer's uncovers that one.
 clean_up() {
     truncate --no-create --size=0 /etc/machine-id
-    rm -rf /var/log/*.log /var/log/apt/* /var/lib/dpkg/*-old /var/cache/debconf/*-old /var/cache/apt/*.bin \
+    for _ in 1 2; do rm -rf /var/log/*.log /var/log/apt/* /var/lib/dpkg/*-old /var/cache/debconf/*-old /var/cache/apt/*.bin \
         /var/cache/ldconfig/aux-cache /var/cache/fontconfig/* /var/cache/man/* \
-        /usr/local/share/fonts/.uuid /usr/share/fonts/.uuid /usr/share/fonts/*/.uuid /usr/share/fonts/*/*/.uuid
+        /usr/local/share/fonts/.uuid /usr/share/fonts/.uuid /usr/share/fonts/*/.uuid /usr/share/fonts/*/*/.uuid || exit; done
 }
 
 # Python's output depends on what the same process compiled before, so the batches have a fixed
