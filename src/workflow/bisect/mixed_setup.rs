@@ -289,8 +289,11 @@ impl<'a> MixedSetup<'a> {
     pub fn restore_distro_debs(&self, recipe: &Recipe, lock: &mut Lock) {
         let resolved = lock.debs.clone();
         self.replace_distro_debs(recipe, lock);
-        if lock.debs != resolved {
-            // Other versions of Python's debs may need other debs of CUDA's layers.
+        // What Python needs from CUDA's layers is known only for a set of debs that was resolved.
+        let mut sides = [&self.pair.good.lock, &self.pair.bad.lock].into_iter();
+        if let Some(side) = sides.find(|side| side.debs == lock.debs) {
+            lock.python_first = lock.python_first.take().and(side.python_first.clone());
+        } else if lock.debs != resolved {
             lock.python_first = None;
         }
     }

@@ -149,6 +149,35 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
 }
 
 #[test]
+fn a_mix_moves_python_as_the_side_with_its_debs_does() {
+    let with = |versions: [&str; 2], shared: Option<&str>| {
+        let mut lock = fixture_lock();
+        for (name, version) in ["curl", "zlib"].into_iter().zip(versions) {
+            let mut deb = lock.debs[0].clone();
+            deb.name = name.parse().unwrap();
+            deb.version = version.parse().unwrap();
+            deb.path = format!("pool/main/x/{name}/a.deb").parse().unwrap();
+            deb.source = Origin::Debian;
+            lock.debs.push(deb);
+        }
+        lock.debs.sort_by(|a, b| a.name.cmp(&b.name));
+        lock.python_first = shared.map(|name| vec![name.parse().unwrap()]);
+        lock
+    };
+    let (good, bad) = (with(["1", "1"], Some("zlib")), with(["2", "2"], None));
+    let of_good = good.python_first.clone();
+    let pair = SetupPair::new(side("", good), side("", bad));
+    assert_eq!(difference_names(&pair), ["apt.curl", "apt.zlib"]);
+    for (mix, expected) in [(&[][..], of_good), (&[0], None), (&[0, 1], None)] {
+        let mix = DifferenceSet::from_iter(mix.iter().copied());
+        let mixed = MixedSetup::new(&pair, &mix);
+        let mut lock = with(["3", "3"], Some("curl"));
+        mixed.restore_distro_debs(&mixed.recipe(), &mut lock);
+        assert_eq!(lock.python_first, expected, "{mix:?}");
+    }
+}
+
+#[test]
 fn a_mix_has_the_patches_of_its_side_and_no_others() {
     let with_curl = |version: &str, patch: Option<&str>| {
         let mut lock = fixture_lock();
