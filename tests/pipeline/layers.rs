@@ -251,6 +251,7 @@ fn a_cache_of_the_base_is_removed_although_a_script_replaced_it() {
     let repository = nvidia::repository(&project.server);
     nvidia::publish_deb(&repository, "libcublas-12-9", "12.9.37.1-1", "", &postinst);
     nvidia::sign(&project.server);
+    // The trailing `-` makes apt remove the package.
     let base = project.build_base_with("libssl3-");
     let cuda = "cuda: {version: 12.9, profile: runtime}";
     project.write_recipe(&format!("os: debian 12\nbase: {base}\n{cuda}"));

@@ -108,7 +108,8 @@ impl TaskRunner<'_, '_> {
                     let output = self
                         .commit(snapshotter, LayerSplit::SeparateEtcAndVar)
                         .await?;
-                    // Sending the modules any earlier would disturb the listing of the changes.
+                    // This container now has Python, so it can compile the wheels' modules. That
+                    // waits for the commit, whose `find` can fail while Docker receives an upload.
                     if let Some(container) = with_python {
                         self.start_compiling_ahead(self.later_tasks, Some(&container))
                             .await?;

@@ -166,7 +166,8 @@ impl Task {
         }
     }
 
-    /// Returns whether the task may replace the image's Python, as a step can.
+    /// Returns whether the task may replace the image's Python. Any step may, and so may a deb
+    /// with `python` in its name.
     pub fn may_change_python(&self) -> bool {
         let is_of_python = |deb: &DebInput| deb.name.as_str().contains("python");
         self.origin.is_some() || self.debs().iter().any(is_of_python)
@@ -176,9 +177,9 @@ impl Task {
         matches!(self.kind, TaskKind::Run { .. })
     }
 
-    /// Returns the files that the task needs, in the order in which to download them. That is from
-    /// the smallest up, as Docker loads them. Only the largest comes first, because it may take
-    /// longer to unpack than all the rest.
+    /// Returns the files that the task needs, in the order in which to download them. The largest
+    /// comes first, because it may take longer to unpack than all the rest. Those follow from the
+    /// smallest up, which is the order in which Docker loads them.
     pub fn downloads(&self) -> Vec<Blob> {
         let cached_blob = |input: &ContextInput| {
             if let ContextContent::Cached(blob) = input.content {

@@ -57,7 +57,7 @@ impl<'a> TaskRunner<'a, '_> {
     }
 
     /// Starts compiling the modules of those `tasks` that install locked wheels, up to the first that
-    /// may change the Python. They run in `container`, or else in one of the stack's files.
+    /// may change the Python. Without a `container`, one is started from the layers built so far.
     pub(super) async fn start_compiling_ahead(
         &mut self,
         tasks: impl IntoIterator<Item = &Task>,

@@ -2,8 +2,9 @@
 # Commands that end a layer whose packages come from the cache. The `shell!` macro expands one
 # function at a time.
 
-# Removes logs, caches and ids, which differ between builds and which no program needs. It takes two
-# rounds on fuse-overlayfs, where removing a file that replaced a lower layer's uncovers that one.
+# Removes logs, caches and ids, which differ between builds and which no program needs. `rm` runs
+# twice because of fuse-overlayfs: if a script has replaced a lower layer's file, removing the new
+# file brings back the old one.
 clean_up() {
     truncate --no-create --size=0 /etc/machine-id
     for _ in 1 2; do rm -rf /var/log/*.log /var/log/apt/* /var/lib/dpkg/*-old /var/cache/debconf/*-old /var/cache/apt/*.bin \

@@ -307,8 +307,8 @@ pub async fn obtain_base(
 
 /// Returns the hash of the configuration that an image built on `base` would inherit now.
 ///
-/// The hash in the lock is used without a pull if the base is pinned by digest, or unless Docker
-/// has another image under its tag.
+/// The hash in the lock is used without a pull if the base is pinned by digest, if its tag still
+/// names the locked image, or if Docker has no image with that tag.
 pub async fn base_configuration(
     context: &Context,
     base: &LockedBase,

@@ -289,7 +289,8 @@ impl<'a> MixedSetup<'a> {
     pub fn restore_distro_debs(&self, recipe: &Recipe, lock: &mut Lock) {
         let resolved = lock.debs.clone();
         self.replace_distro_debs(recipe, lock);
-        // What Python needs from CUDA's layers is known only for a set of debs that was resolved.
+        // `python_first` holds only for the debs that it was worked out for: those just resolved,
+        // or those of a side. With any others, Python stays after CUDA.
         let mut sides = [&self.pair.good.lock, &self.pair.bad.lock].into_iter();
         if let Some(side) = sides.find(|side| side.debs == lock.debs) {
             lock.python_first = lock.python_first.take().and(side.python_first.clone());
